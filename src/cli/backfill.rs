@@ -1,0 +1,69 @@
+//! `backfill`: asks for a scan, or says that none is needed.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{output::print, parts::Parts};
+use crate::{
+    model::{Stop, TableSchema},
+    pipeline::refusal_to_pass_over,
+    scan::Range,
+    store::Request,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// As schema.table [default: all]
+    tables: Vec<String>,
+    /// Load one table from this key on, and delete nothing. Several columns go as 7,42 or ["a,b","c"]
+    #[arg(long, value_name = "KEY", conflicts_with = "skip", allow_hyphen_values = true)]
+    from: Option<String>,
+    /// Load nothing, and count the tables as loaded
+    #[arg(long)]
+    skip: bool,
+}
+
+pub async fn run(args: Args, parts: Parts) -> Result<()> {
+    let (database, tables) = (parts.source_database()?, parts.tables().await?);
+    let names = Parts::choose(&tables, &args.tables)?;
+    if args.skip || args.from.is_some() {
+        let states = parts.store().await?.manifest().await?.unwrap_or_default().tables;
+        if let Some(refusal) = names.iter().find_map(|name| refusal_to_pass_over(name, states.get(name)?)) {
+            bail!(Stop::Usage(refusal));
+        }
+    }
+    let mut from = None;
+    if let Some(text) = &args.from {
+        ensure!(names.len() == 1, Stop::Usage("--from needs exactly one table".into()));
+        let table = tables.named(&names[0]).map_err(Stop::Usage)?;
+        from = Some(key(table, text)?);
+        // A key that the database refuses would otherwise fail in the service, again and again.
+        let range = Range { from: from.clone(), ..Range::default() };
+        database.page(table, &range, 1).await.context(Stop::Usage("--from cannot be used".into()))?;
+    }
+    let request = if args.skip {
+        Request::Skip { tables: names.clone() }
+    } else {
+        Request::Scan { tables: names.clone(), from }
+    };
+    parts.ask(tables, request, names.clone()).await?;
+    Ok(print(format!("{} {}", if args.skip { "Skipped" } else { "Loaded" }, names.join(", ")))?)
+}
+
+fn key(table: &TableSchema, text: &str) -> Result<Vec<String>, Stop> {
+    let values: Vec<_> = match serde_json::from_str::<Vec<&serde_json::value::RawValue>>(text) {
+        Ok(values) => values
+            .iter()
+            .map(|value| serde_json::from_str(value.get()).unwrap_or(value.get().to_owned()))
+            .collect(),
+        Err(_) if table.key.len() == 1 => vec![text.to_owned()],
+        Err(_) => text.split(',').map(str::to_owned).collect(),
+    };
+    match values.len() {
+        count if (1..=table.key.len()).contains(&count) => Ok(values),
+        count => Err(Stop::Usage(format!(
+            "--from has {count} values, and the key of {} has {}",
+            table.name,
+            table.key.len()
+        ))),
+    }
+}

@@ -1,0 +1,220 @@
+//! Turns a TOML file and the environment into validated settings.
+
+mod document;
+mod section;
+mod sections;
+
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Result;
+pub use document::read_text;
+use globset::GlobSet;
+use secrecy::SecretString;
+pub use section::nearest;
+
+use crate::{
+    model::{Lookback, Start, Stop, TableName},
+    platform::objects::Location,
+};
+
+#[derive(Debug)]
+pub struct Config {
+    pub source: SourceConfig,
+    pub start: Start,
+    /// The DSQL cluster and stream whose health is polled.
+    pub upstream: Option<(String, String)>,
+    pub schema: Option<SchemaConfig>,
+    pub database: Option<DatabaseConfig>,
+    pub filter: TableFilter,
+    pub tables: BTreeMap<TableName, TableConfig>,
+    pub state: Location,
+    pub keep_tombstones: Duration,
+    pub sink: SinkConfig,
+    pub commit: CommitConfig,
+    pub limits: Limits,
+    pub listen: SocketAddr,
+}
+
+impl Config {
+    /// Reads `file`, else `DSQL_MIRROR_TOML`, else `mirror.toml`, and applies overrides.
+    pub fn load(file: Option<&Path>) -> Result<Self> {
+        Self::load_over(file, &[])
+    }
+
+    /// `implied` are overrides that apply unless the environment has its own.
+    pub fn load_over(file: Option<&Path>, implied: &[(&str, &str)]) -> Result<Self> {
+        let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();
+        let implied = implied.iter().map(|(name, value)| (name.to_string(), value.to_string()));
+        let environment =
+            implied.chain(std::env::vars_os().map(|(name, value)| (text(name), text(value)))).collect();
+        let (document, folder) = document::load(file, &environment).map_err(Stop::Usage)?;
+        Ok(sections::read(document, &folder).map_err(Stop::Usage)?)
+    }
+
+    pub fn parse(text: &str, folder: &Path) -> Result<Self> {
+        let document = document::parse(text, "the configuration").map_err(Stop::Usage)?;
+        Ok(sections::read(document, folder).map_err(Stop::Usage)?)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum SourceConfig {
+    Files(Location),
+    Kinesis(KinesisConfig),
+}
+
+#[derive(Clone, Debug)]
+pub struct KinesisConfig {
+    pub stream: String,
+    pub consumer: Option<String>,
+    pub role_arn: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum SchemaConfig {
+    File(PathBuf),
+    Sql(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct DatabaseConfig {
+    pub url: SecretString,
+    pub watermark_table: Option<TableName>,
+    pub rows_per_second: Option<u64>,
+    pub settle: Duration,
+    pub verify_every: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct TableFilter {
+    include: Option<GlobSet>,
+    exclude: GlobSet,
+}
+
+impl TableFilter {
+    pub fn admits(&self, name: &TableName) -> bool {
+        let name = name.to_string();
+        self.include.as_ref().is_none_or(|set| set.is_match(&name)) && !self.exclude.is_match(&name)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct TableConfig {
+    pub target: Option<TableName>,
+    pub partition_by: Vec<String>,
+    pub include_columns: Option<Vec<String>>,
+    pub exclude_columns: Option<Vec<String>>,
+    /// Old name to new.
+    pub renamed: BTreeMap<String, String>,
+    pub lookback: Option<Lookback>,
+}
+
+#[derive(Clone, Debug)]
+pub enum SinkConfig {
+    Iceberg(IcebergConfig),
+    Postgres { url: SecretString },
+    Firehose(FirehoseConfig),
+}
+
+#[derive(Clone, Debug)]
+pub struct IcebergConfig {
+    pub catalog: CatalogConfig,
+    pub keep_snapshots: Duration,
+    pub purge_deleted_after: Duration,
+    pub role_arn: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum CatalogConfig {
+    Sqlite { warehouse: PathBuf },
+    Rest(Box<RestConfig>),
+}
+
+#[derive(Clone, Debug)]
+pub struct RestConfig {
+    pub flavor: Flavor,
+    pub url: Option<String>,
+    pub warehouse: Option<String>,
+    /// Where new tables go, for a catalog that does not choose.
+    pub location: Option<String>,
+    pub token: Option<SecretString>,
+    pub oauth: Option<OAuthConfig>,
+    pub signing_name: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flavor {
+    Plain,
+    Glue,
+    S3Tables,
+}
+
+#[derive(Clone, Debug)]
+pub struct OAuthConfig {
+    pub client_id: String,
+    pub client_secret: SecretString,
+    pub url: Option<String>,
+    pub scope: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct FirehoseConfig {
+    pub stream: String,
+    pub mode: FirehoseMode,
+    pub role_arn: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FirehoseMode {
+    Merge,
+    Append,
+}
+
+#[derive(Clone, Debug)]
+pub struct CommitConfig {
+    pub interval: Duration,
+    pub max_records: usize,
+    pub whole_transactions: bool,
+    pub allowed_lateness: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    pub memory: usize,
+    pub dead_letters: usize,
+    pub spill_folder: PathBuf,
+}
+
+/// Shares of `limits.memory`. What they leave is for copies made while a batch is encoded.
+impl Limits {
+    fn percent(&self, share: usize) -> usize {
+        const PROGRAM_BYTES: usize = 48 << 20;
+        self.memory.saturating_sub(PROGRAM_BYTES) / 100 * share
+    }
+
+    pub fn index_bytes(&self) -> usize {
+        self.percent(32)
+    }
+
+    /// One batch is in flight while as much again is queued.
+    pub fn batch_bytes(&self) -> usize {
+        self.percent(13)
+    }
+
+    pub fn fetch_bytes(&self) -> usize {
+        self.percent(20)
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.percent(20)
+    }
+
+    pub fn compaction_bytes(&self) -> usize {
+        self.percent(8)
+    }
+}

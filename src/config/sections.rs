@@ -1,0 +1,319 @@
+//! Each section's keys, defaults and rules. `docs/settings.md` describes them.
+
+use std::{
+    cell::RefCell,
+    net::{SocketAddr, ToSocketAddrs},
+    path::{Component, Path, PathBuf},
+    time::Duration,
+};
+
+use globset::{GlobBuilder, GlobSet};
+
+use super::{
+    CatalogConfig, CommitConfig, Config, DatabaseConfig, FirehoseConfig, FirehoseMode, Flavor, IcebergConfig,
+    KinesisConfig, Limits, OAuthConfig, RestConfig, SchemaConfig, SinkConfig, SourceConfig, TableConfig,
+    TableFilter,
+    section::{Section, duration},
+};
+use crate::{
+    model::{Lookback, Overlap, Start, TableName},
+    platform::objects::Location,
+};
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+pub fn read(document: toml::Table, folder: &Path) -> Result<Config, String> {
+    let problems = RefCell::default();
+    let config = config(Section::root(document, &problems), folder);
+    let problems = problems.into_inner();
+    if problems.is_empty() { Ok(config) } else { Err(format!("bad settings:\n  {}", problems.join("\n  "))) }
+}
+
+fn config(mut root: Section, folder: &Path) -> Config {
+    let (mut from, mut state) = (root.section("source"), root.section("state"));
+    let sink = sink(root.section("sink"), folder);
+    let config = Config {
+        source: source(&mut from, folder),
+        start: from.parsed("start", str::parse).unwrap_or(Start::Earliest),
+        upstream: upstream(&mut from),
+        schema: schema(root.section("schema"), folder),
+        database: database(root.section("database")),
+        filter: filter(root.section("tables")),
+        tables: root
+            .section("table")
+            .sections()
+            .into_iter()
+            .map(|(n, s)| (TableName::parse(&n), table(s)))
+            .collect(),
+        state: location(&mut state, "url", "state", folder),
+        keep_tombstones: state.duration("keep_tombstones").unwrap_or(14 * DAY),
+        commit: commit(root.section("commit"), &sink),
+        sink,
+        limits: limits(root.section("limits"), folder),
+        listen: root.section("http").parsed("listen", address).unwrap_or(([127, 0, 0, 1], 9090).into()),
+    };
+    if config.start.time().is_some_and(|time| time > chrono::Utc::now()) {
+        from.problem("start", "is in the future");
+    }
+    for (name, table) in &config.tables {
+        let key = |setting: &str| format!("table.{:?}.{setting}", name.to_string());
+        if table.lookback.is_some() && config.database.is_none() {
+            root.problem(&key("lookback"), "needs a [database] to read");
+        }
+        if !table.partition_by.is_empty() && !matches!(config.sink, SinkConfig::Iceberg(_)) {
+            root.problem(&key("partition_by"), "applies only to an Iceberg sink");
+        }
+    }
+    config
+}
+
+fn source(section: &mut Section, folder: &Path) -> SourceConfig {
+    match section.choice("kind", &["files", "kinesis"]) {
+        "files" => {
+            if section.text("stream").is_some() {
+                section.problem("stream", "needs kind = \"kinesis\"");
+            }
+            SourceConfig::Files(location(section, "path", "stream", folder))
+        }
+        _ => SourceConfig::Kinesis(KinesisConfig {
+            stream: section.required("stream", "the Kinesis stream's name or ARN"),
+            consumer: section.text("consumer"),
+            role_arn: section.text("role_arn"),
+        }),
+    }
+}
+
+fn upstream(section: &mut Section) -> Option<(String, String)> {
+    let (cluster, stream) = (section.text("dsql_cluster"), section.text("dsql_stream"));
+    if cluster.is_some() != stream.is_some() {
+        section.problem("dsql_cluster", "goes together with dsql_stream");
+    }
+    cluster.zip(stream)
+}
+
+fn schema(mut section: Section, folder: &Path) -> Option<SchemaConfig> {
+    let (file, sql) = (section.text("file"), section.text("sql"));
+    if file.is_some() && sql.is_some() {
+        section.problem("sql", "give either this or `file`");
+    }
+    file.map(|file| SchemaConfig::File(folder.join(file))).or(sql.map(SchemaConfig::Sql))
+}
+
+fn database(mut section: Section) -> Option<DatabaseConfig> {
+    (!section.is_empty()).then(|| DatabaseConfig {
+        url: section.required("url", "the source database, as postgres://USER@HOST/DATABASE").into(),
+        watermark_table: section.text("watermark_table").map(|name| TableName::parse(&name)),
+        rows_per_second: section.count("rows_per_second").map(|rows| rows as u64),
+        settle: section.duration("settle").unwrap_or(Duration::from_secs(30)),
+        verify_every: section.duration("verify_every"),
+    })
+}
+
+fn filter(mut section: Section) -> TableFilter {
+    let mut patterns = |key: &'static str| {
+        let globs = section.list(key)?.into_iter().map(|pattern| {
+            let qualified =
+                if pattern.contains('.') || pattern == "*" { pattern } else { format!("public.{pattern}") };
+            GlobBuilder::new(&qualified).case_insensitive(true).build()
+        });
+        let set = globs.collect::<Result<Vec<_>, _>>().and_then(GlobSet::new);
+        set.map_err(|error| section.problem(key, error)).ok()
+    };
+    TableFilter { include: patterns("include"), exclude: patterns("exclude").unwrap_or_default() }
+}
+
+fn table(mut section: Section) -> TableConfig {
+    let target = |text: &str| match text.split_once('.') {
+        Some((schema, table)) if !schema.is_empty() && !table.is_empty() => Ok(TableName::new(schema, table)),
+        _ => Err("expected \"namespace.table\""),
+    };
+    let table = TableConfig {
+        target: section.parsed("target", target),
+        partition_by: section.list("partition_by").unwrap_or_default(),
+        include_columns: section.list("include_columns"),
+        exclude_columns: section.list("exclude_columns"),
+        renamed: section.section("renamed").pairs().into_iter().collect(),
+        lookback: lookback(section.section("lookback")),
+    };
+    if table.include_columns.is_some() && table.exclude_columns.is_some() {
+        section.problem("include_columns", "give either this or exclude_columns");
+    }
+    table
+}
+
+fn lookback(mut section: Section) -> Option<Lookback> {
+    let overlap = |text: &str| text.parse().map(Overlap::Ids).or_else(|_| duration(text).map(Overlap::Time));
+    (!section.is_empty()).then(|| Lookback {
+        column: section.required("column", "a timestamp or increasing id column"),
+        overlap: section.parsed("overlap", overlap).unwrap_or(Overlap::Time(Duration::from_secs(600))),
+        every: section.duration("every").unwrap_or(Duration::from_secs(300)),
+    })
+}
+
+fn sink(mut section: Section, folder: &Path) -> SinkConfig {
+    match section.choice("kind", &["iceberg", "postgres", "firehose"]) {
+        "postgres" => SinkConfig::Postgres {
+            url: section.required("url", "the database to write, as postgres://USER@HOST/DATABASE").into(),
+        },
+        "firehose" => SinkConfig::Firehose(FirehoseConfig {
+            stream: section.required("stream", "the Firehose stream's name"),
+            mode: match section.choice("mode", &["merge", "append"]) {
+                "merge" => FirehoseMode::Merge,
+                _ => FirehoseMode::Append,
+            },
+            role_arn: section.text("role_arn"),
+        }),
+        _ => {
+            let config = IcebergConfig {
+                catalog: catalog(&mut section, folder),
+                keep_snapshots: section.duration("keep_snapshots").unwrap_or(DAY / 24),
+                purge_deleted_after: section.duration("purge_deleted_after").unwrap_or(7 * DAY),
+                role_arn: section.text("role_arn"),
+            };
+            SinkConfig::Iceberg(config)
+        }
+    }
+}
+
+fn catalog(section: &mut Section, folder: &Path) -> CatalogConfig {
+    let (flavor, signing_name) = match section.choice("catalog", &["sqlite", "rest", "glue", "s3tables"]) {
+        "sqlite" => {
+            let Location::Folder(warehouse) = location(section, "warehouse", "warehouse", folder) else {
+                section.problem(
+                    "warehouse",
+                    "must be a folder for catalog = \"sqlite\"; on S3 use another catalog",
+                );
+                return CatalogConfig::Sqlite { warehouse: PathBuf::new() };
+            };
+            return CatalogConfig::Sqlite { warehouse };
+        }
+        "rest" => (Flavor::Plain, section.text("signing_name")),
+        "glue" => (Flavor::Glue, Some("glue".into())),
+        _ => (Flavor::S3Tables, Some("s3tables".into())),
+    };
+    let oauth = section.text("client_id").map(|client_id| OAuthConfig {
+        client_id,
+        client_secret: section.required("client_secret", "the secret of client_id").into(),
+        url: section.text("oauth_url"),
+        scope: section.text("scope").unwrap_or("catalog".into()),
+    });
+    CatalogConfig::Rest(Box::new(RestConfig {
+        flavor,
+        url: match flavor {
+            Flavor::Plain => Some(section.required("url", "the catalog's address, without /v1")),
+            _ => section.text("url"),
+        },
+        warehouse: match flavor {
+            Flavor::Plain => section.text("warehouse"),
+            Flavor::Glue => Some(section.required("warehouse", "the AWS account id")),
+            Flavor::S3Tables => Some(section.required("warehouse", "the table bucket's ARN")),
+        },
+        location: match flavor {
+            Flavor::Glue => Some(section.required("location", "the s3:// prefix for new tables")),
+            _ => section.text("location"),
+        },
+        token: section.text("token").map(Into::into),
+        oauth,
+        signing_name,
+    }))
+}
+
+fn commit(mut section: Section, sink: &SinkConfig) -> CommitConfig {
+    // S3 Tables keeps five days of snapshots, and they must fit in 50 MB of metadata.
+    let on_s3_tables = matches!(sink, SinkConfig::Iceberg(IcebergConfig { catalog: CatalogConfig::Rest(rest), .. })
+        if rest.flavor == Flavor::S3Tables);
+    let interval =
+        section.duration("interval").unwrap_or(Duration::from_secs(if on_s3_tables { 60 } else { 10 }));
+    if interval.is_zero() {
+        section.problem("interval", "must be above 0");
+    }
+    let lateness = section.duration("allowed_lateness").unwrap_or(Duration::from_secs(5));
+    let whole = section.choice("consistency", &["row", "transaction"]) == "transaction";
+    if whole && matches!(sink, SinkConfig::Firehose(_)) {
+        section.problem("consistency", "Firehose keeps no order, so it cannot publish whole transactions");
+    }
+    CommitConfig {
+        interval,
+        max_records: section.count("max_records").unwrap_or(500_000),
+        whole_transactions: whole,
+        allowed_lateness: lateness,
+    }
+}
+
+fn limits(mut section: Section, folder: &Path) -> Limits {
+    let size = |text: &str| match text.parse::<bytesize::ByteSize>() {
+        Ok(size) if size.0 >= 64_000_000 => Ok(size.0 as usize),
+        _ => Err("expected a size of at least 64MiB, as \"512MiB\""),
+    };
+    Limits {
+        memory: section.parsed("memory", size).unwrap_or(512 << 20),
+        dead_letters: section.count("dead_letters").unwrap_or(100_000),
+        spill_folder: section.text("spill_folder").map_or_else(std::env::temp_dir, |path| folder.join(path)),
+    }
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.to_socket_addrs()
+        .ok()
+        .and_then(|mut all| all.next())
+        .ok_or("expected an address, as \"127.0.0.1:9090\"")
+}
+
+fn location(section: &mut Section, key: &'static str, default: &str, folder: &Path) -> Location {
+    let text = section.text(key).unwrap_or(default.into());
+    let path = match text.split_once("://") {
+        Some(("s3", rest)) => {
+            let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+            if bucket.is_empty() {
+                section.problem(key, "names no bucket");
+            }
+            return Location::S3 { bucket: bucket.into(), prefix: prefix.trim_matches('/').into() };
+        }
+        Some(("file", path)) => path,
+        Some((scheme, _)) => {
+            section
+                .problem(key, format!("{scheme}:// is not supported; give a folder or s3://bucket/prefix"));
+            ""
+        }
+        None => &text,
+    };
+    // Object stores have no `..`, and the folder may not exist yet.
+    let mut resolved = PathBuf::new();
+    for part in folder.join(path).components() {
+        if part == Component::ParentDir {
+            resolved = resolved.canonicalize().unwrap_or(resolved);
+            resolved.pop();
+        } else {
+            resolved.push(part);
+        }
+    }
+    Location::Folder(resolved)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_problem_is_reported_under_its_key() {
+        let text = "[comit]\n[commit]\nintervall = '1s'\nmax_records = 0\n[limits]\nmemory = 'lots'\n\
+                    [sink]\nkind = 'postgres'\n[table.orders]\nlookback = { every = 5 }";
+        let error = Config::parse(text, Path::new("/")).unwrap_err().to_string();
+        for part in [
+            "comit: unknown key; did you mean `commit`?",
+            "commit.intervall: unknown key; did you mean `interval`?",
+            "commit.max_records: expected a whole number",
+            "limits.memory: expected a size",
+            "sink.url: is missing",
+            "table.\"orders\".lookback.every: expected a duration",
+        ] {
+            assert!(error.contains(part), "{part} is not in {error}");
+        }
+    }
+
+    #[test]
+    fn relative_paths_start_at_the_configuration() {
+        let config = Config::parse("[state]\nurl = '../s'", Path::new("/no/such/folder")).unwrap();
+        assert_eq!(config.state, Location::Folder("/no/such/s".into()));
+    }
+}

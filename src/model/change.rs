@@ -1,0 +1,109 @@
+//! Typed changes, held column-wise, and the tally of what became of them.
+
+use std::{ops::AddAssign, sync::Arc};
+
+use arrow_array::{BooleanArray, Int64Array, RecordBatch, cast::AsArray, new_null_array, types::Int64Type};
+use serde::{Deserialize, Serialize};
+
+use super::{Key, TableSchema, Version};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Insert,
+    Update,
+    Delete,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Stream,
+    /// Judged like the stream, but its records were counted before: reassembled or replayed.
+    Recovered,
+    /// Read from the database, or a stored tombstone. Passes the floor and the horizon, and wins ties.
+    Scan,
+}
+
+/// Some changes to one table.
+#[derive(Clone, Debug)]
+pub struct Changes {
+    /// The table's place in the list of mirrored tables.
+    pub table: usize,
+    pub origin: Origin,
+    pub keys: Vec<Key>,
+    pub ops: Vec<Op>,
+    /// Laid out as [`super::TableSchema::arrow`]. A delete has only its key and version; one
+    /// recovered from a tombstone has only its version.
+    pub rows: RecordBatch,
+}
+
+impl Changes {
+    /// Deletes that are known only by their tombstones.
+    pub fn from_tombstones(table: usize, schema: &TableSchema, tombstones: &[(Key, Version)]) -> Self {
+        let layout = schema.arrow();
+        let mut columns: Vec<_> =
+            layout.fields().iter().map(|f| new_null_array(f.data_type(), tombstones.len())).collect();
+        columns[schema.version_at()] =
+            Arc::new(Int64Array::from_iter_values(tombstones.iter().map(|(_, version)| version.0)));
+        let rows = RecordBatch::try_new(layout, columns).expect("built from this layout");
+        let (keys, ops) = tombstones.iter().map(|(key, _)| (*key, Op::Delete)).unzip();
+        Self { table, origin: Origin::Scan, keys, ops, rows }
+    }
+
+    pub fn versions(&self) -> impl ExactSizeIterator<Item = Version> {
+        let column = self.rows.column(self.rows.num_columns() - 2);
+        column.as_primitive::<Int64Type>().values().iter().map(|&nanos| Version(nanos))
+    }
+
+    pub fn bytes(&self) -> usize {
+        // Merging keeps about this much for each row besides its columns.
+        const PER_ROW: usize = 64;
+        self.rows.get_array_memory_size() + self.keys.len() * PER_ROW
+    }
+
+    pub fn filter(&self, keep: &[bool]) -> Self {
+        fn kept<T: Copy>(items: &[T], keep: &[bool]) -> Vec<T> {
+            items.iter().zip(keep).filter_map(|(item, keep)| keep.then_some(*item)).collect()
+        }
+        let rows = arrow_select::filter::filter_record_batch(&self.rows, &BooleanArray::from(keep.to_vec()))
+            .expect("the mask has one entry a row");
+        Self { keys: kept(&self.keys, keep), ops: kept(&self.ops, keep), rows, ..*self }
+    }
+}
+
+/// Every record read has exactly one of these outcomes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counts {
+    pub applied: u64,
+    /// A duplicate, or older than what is known for its key.
+    pub superseded: u64,
+    pub excluded: u64,
+    /// A piece of a chunked record.
+    pub parked: u64,
+    pub dead_letter: u64,
+}
+
+impl Counts {
+    pub fn by_outcome(&self) -> [(&'static str, u64); 5] {
+        [
+            ("applied", self.applied),
+            ("superseded", self.superseded),
+            ("excluded", self.excluded),
+            ("parked", self.parked),
+            ("dead_letter", self.dead_letter),
+        ]
+    }
+
+    pub fn total(&self) -> u64 {
+        self.by_outcome().iter().map(|(_, count)| count).sum()
+    }
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.applied += other.applied;
+        self.superseded += other.superseded;
+        self.excluded += other.excluded;
+        self.parked += other.parked;
+        self.dead_letter += other.dead_letter;
+    }
+}

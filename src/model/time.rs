@@ -1,0 +1,63 @@
+//! The three orders that the mirror relies on: commit time, wall time and lease epochs.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use chrono::{DateTime, SecondsFormat, Utc};
+use serde::{Deserialize, Serialize};
+
+pub type Time = DateTime<Utc>;
+
+/// A transaction's commit time in nanoseconds (`source.ts_ns`). The highest one wins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Version(pub i64);
+
+impl Version {
+    pub fn at(time: Time) -> Self {
+        Self(time.timestamp_micros().saturating_mul(1000))
+    }
+
+    pub fn time(self) -> Time {
+        DateTime::from_timestamp_nanos(self.0)
+    }
+
+    pub fn minus(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(span.as_nanos().try_into().unwrap_or(i64::MAX)))
+    }
+
+    /// How long before `later` this was; zero if it was not.
+    pub fn before(self, later: Self) -> Duration {
+        Duration::from_nanos(later.0.saturating_sub(self.0).max(0) as u64)
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.time().to_rfc3339_opts(SecondsFormat::Millis, true))
+    }
+}
+
+/// Rises each time the lease changes hands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Epoch(pub u64);
+
+/// Wall time, passed in so that a simulation can own it.
+#[derive(Clone)]
+pub struct Clock(Arc<dyn Fn() -> Time + Send + Sync>);
+
+impl Clock {
+    pub fn new(now: impl Fn() -> Time + Send + Sync + 'static) -> Self {
+        Self(Arc::new(now))
+    }
+
+    pub fn system() -> Self {
+        Self::new(Utc::now)
+    }
+
+    pub fn now(&self) -> Time {
+        (self.0)()
+    }
+
+    pub fn since(&self, then: Time) -> Duration {
+        (self.now() - then).to_std().unwrap_or_default()
+    }
+}

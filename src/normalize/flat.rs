@@ -1,0 +1,134 @@
+//! Typed rows back to JSON: the flat line that Firehose gets, and a change record that can be replayed.
+
+use std::fmt::Write;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use bytes::Bytes;
+use serde_json::{Value, json};
+
+use super::json::read_object;
+use crate::model::{
+    Cell, Cells, Changes, Kind, Op, RESCUED_COLUMN, TableName, TableSchema, VERSION_COLUMN, Version,
+    decimal_text,
+};
+
+/// Some changes, ready to be written row by row.
+pub struct Flat<'a> {
+    table: &'a TableSchema,
+    ops: &'a [Op],
+    cells: Vec<Cells<'a>>,
+}
+
+impl<'a> Flat<'a> {
+    pub fn new(table: &'a TableSchema, changes: &'a Changes) -> Self {
+        Self { table, ops: &changes.ops, cells: Cells::all(&changes.rows) }
+    }
+
+    /// Firehose keeps a repeated `insert` as a second row, so `upserts` sends it as `update`.
+    pub fn operation(&self, row: usize, upserts: bool) -> &'static str {
+        match self.ops[row] {
+            Op::Insert if !upserts => "insert",
+            Op::Insert | Op::Update => "update",
+            Op::Delete => "delete",
+        }
+    }
+
+    /// One JSON object and a newline.
+    pub fn line(&self, row: usize, upserts: bool) -> String {
+        let table = self.table;
+        let column = |at: usize| {
+            (&*table.columns[at].sink_name, value(table.columns[at].kind, &self.cells[at].get(row)))
+        };
+        let mut fields = vec![
+            ("_cdc_op", json!(self.operation(row, upserts)).to_string()),
+            ("_cdc_table", json!(table.target.to_string()).to_string()),
+            ("_cdc_key", object(table.key.iter().map(|&at| column(at)))),
+            (VERSION_COLUMN, self.version(row).0.to_string()),
+        ];
+        fields.extend(self.present(row).map(column));
+        fields.extend(self.rescued(row).map(|text| (RESCUED_COLUMN, json!(text).to_string())));
+        object(fields) + "\n"
+    }
+
+    /// The change as DSQL would have sent it.
+    pub fn record(&self, row: usize) -> Bytes {
+        let rescued = self.rescued(row).unwrap_or_default();
+        let mut originals = Vec::new();
+        read_object(&rescued, &mut originals).ok();
+        let mut fields = Vec::new();
+        for (at, column) in self.present(row).map(|at| (at, &self.table.columns[at])) {
+            let original = originals.iter().position(|(name, _)| *name == column.sink_name);
+            let wire = match (original, column.kind, self.cells[at].get(row)) {
+                (Some(found), ..) => originals.remove(found).1.raw.to_owned(),
+                (None, Kind::Time | Kind::Timetz, Cell::Text(time)) => micros_of_day(&time).to_string(),
+                (None, kind, cell) => value(kind, &cell),
+            };
+            fields.push((&*column.name, wire));
+        }
+        fields.extend(originals.iter().map(|(name, value)| (&**name, value.raw.to_owned())));
+        envelope(&self.table.name, self.ops[row], self.version(row), &object(fields))
+    }
+
+    fn present(&self, row: usize) -> impl Iterator<Item = usize> {
+        (0..self.table.columns.len())
+            .filter(move |at| self.ops[row] != Op::Delete || self.table.key.contains(at))
+    }
+
+    fn version(&self, row: usize) -> Version {
+        let Cell::Int(nanos) = self.cells[self.table.version_at()].get(row) else { return Version(0) };
+        Version(nanos)
+    }
+
+    fn rescued(&self, row: usize) -> Option<std::borrow::Cow<'a, str>> {
+        if let Cell::Text(text) = self.cells[self.table.rescued_at()].get(row) { Some(text) } else { None }
+    }
+}
+
+pub fn envelope(table: &TableName, op: Op, version: Version, image: &str) -> Bytes {
+    let (op, side) = match op {
+        Op::Insert => ("c", "after"),
+        Op::Update => ("u", "after"),
+        Op::Delete => ("d", "before"),
+    };
+    let source = json!({"ts_ns": version.0, "schema": table.schema, "table": table.table});
+    format!(r#"{{"type":"full","op":"{op}","{side}":{image},"source":{source}}}"#).into()
+}
+
+/// Joins names and JSON texts.
+pub fn object<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String {
+    let mut text = String::from("{");
+    for (name, value) in fields {
+        let comma = if text.len() > 1 { "," } else { "" };
+        write!(text, "{comma}{}:{value}", Value::from(name)).expect("a string takes any text");
+    }
+    text + "}"
+}
+
+/// JSON text in the forms that both DSQL and Firehose use.
+pub fn value(kind: Kind, cell: &Cell) -> String {
+    match (cell, kind) {
+        (Cell::Null, _) => "null".into(),
+        (Cell::Int(v), _) => v.to_string(),
+        (Cell::Float(v), _) => float(*v),
+        (Cell::Double(v), _) => float(*v),
+        (Cell::Decimal(v), Kind::Decimal { scale, .. }) => format!("\"{}\"", decimal_text(*v, scale)),
+        (Cell::Decimal(v), _) => format!("\"{v}\""),
+        (Cell::Bool(v), _) => v.to_string(),
+        (Cell::Bytes(v), _) => format!("\"{}\"", STANDARD.encode(v)),
+        (Cell::Text(v), _) => json!(v).to_string(),
+    }
+}
+
+pub fn float<F: Into<f64> + Copy + std::fmt::Debug>(number: F) -> String {
+    match number.into() {
+        f64::INFINITY => "\"Infinity\"".into(),
+        f64::NEG_INFINITY => "\"-Infinity\"".into(),
+        wide if wide.is_nan() => "\"NaN\"".into(),
+        _ => format!("{number:?}"),
+    }
+}
+
+fn micros_of_day(time: &str) -> i64 {
+    let parts = time.split([':', '.']).map(|part| part.parse::<i64>().unwrap_or(0));
+    parts.zip([3_600_000_000, 60_000_000, 1_000_000, 1]).map(|(count, unit)| count * unit).sum()
+}

@@ -1,0 +1,233 @@
+//! Turns raw records into typed changes, without I/O.
+
+pub mod chunks;
+mod envelope;
+pub mod flat;
+pub mod json;
+mod rows;
+mod values;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use chunks::{ChunkId, Piece, Role};
+use envelope::{Envelope, Event};
+use json::Field;
+use rows::{Layout, Rows};
+
+use crate::{
+    model::{
+        Changes, DeadLetter, KeySeed, MAX_RECORD_BYTES, Op, Origin, Record, TableName, TableSchema, Version,
+    },
+    schema::Tables,
+};
+
+/// What some records turned out to be.
+#[derive(Debug, Default)]
+pub struct Parsed {
+    pub changes: Vec<Changes>,
+    pub letters: Vec<DeadLetter>,
+    pub pieces: Vec<Piece>,
+    /// Chunked images that nothing needs, such as an excluded table's.
+    pub unwanted_chunks: Vec<ChunkId>,
+    pub marks: Vec<Mark>,
+    /// The `data` of rows seen in the watermark table.
+    pub markers: Vec<(String, Version)>,
+    /// Tables, or columns of tables, that the schema does not know.
+    pub unknown: BTreeSet<(TableName, Option<String>)>,
+    pub excluded: u64,
+    pub rescued: u64,
+    pub newest: Version,
+}
+
+/// A record's membership of a transaction.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    pub version: Version,
+    pub transaction: u64,
+    pub total: u32,
+    /// None while the record's image is still in pieces.
+    pub record: Option<u64>,
+}
+
+pub struct Normalizer {
+    tables: Tables,
+    layouts: Vec<Layout>,
+    by_name:
+        HashMap<String, HashMap<String, usize, foldhash::fast::RandomState>, foldhash::fast::RandomState>,
+    seed: KeySeed,
+    marks_transactions: bool,
+}
+
+impl Normalizer {
+    pub fn new(tables: Tables, seed: KeySeed, marks_transactions: bool) -> Self {
+        let mut by_name: HashMap<_, HashMap<_, _, _>, _> = HashMap::default();
+        for (at, table) in tables.mirrored.iter().enumerate() {
+            by_name.entry(table.name.schema.clone()).or_default().insert(table.name.table.clone(), at);
+        }
+        let layouts = tables.mirrored.iter().cloned().map(Layout::new).collect();
+        Self { tables, layouts, by_name, seed, marks_transactions }
+    }
+
+    pub fn seed(&self) -> KeySeed {
+        self.seed
+    }
+
+    pub fn tables(&self) -> &[Arc<TableSchema>] {
+        &self.tables.mirrored
+    }
+
+    fn find(&self, event: &Event) -> Option<usize> {
+        self.by_name.get(&*event.schema)?.get(&*event.table).copied()
+    }
+
+    /// `shard` names the file or shard, for dead letters.
+    pub fn parse(&self, shard: &str, records: &[Record], origin: Origin) -> Parsed {
+        let mut pass = Pass::new(self, records.len());
+        let mut envelope = Envelope::default();
+        for record in records {
+            let position = || format!("{shard}{}", record.place);
+            if record.data.len() > MAX_RECORD_BYTES {
+                let cause = "the record is larger than the limit of 10 MiB".into();
+                pass.out.letters.push(DeadLetter::truncated(position(), cause, &record.data));
+                continue;
+            }
+            // Copies, so that a kept record does not hold its whole page in memory.
+            let kept = || Bytes::copy_from_slice(&record.data);
+            match envelope.read(&record.data).and_then(|()| pass.record(&envelope)) {
+                Ok(None) => {}
+                Ok(Some((chunk, role))) => {
+                    pass.out.pieces.push(Piece { chunk, role, position: position(), data: kept() })
+                }
+                Err(cause) => pass.out.letters.push(DeadLetter::new(position(), cause, vec![kept()])),
+            }
+        }
+        pass.finish(origin)
+    }
+
+    /// Applies a chunked record to its reassembled image. The error is the dead letter's cause.
+    pub fn assemble(&self, main: &[u8], fragments: &[Bytes]) -> (Parsed, Result<(), String>) {
+        let mut pass = Pass::new(self, 1);
+        let mut envelope = Envelope::default();
+        let outcome = envelope.read(main).and_then(|()| {
+            let event = envelope.event()?;
+            pass.mark(&envelope, true);
+            let claim = event.chunked.as_ref().ok_or("the main record names no chunk")?;
+            let text = chunks::join(claim, fragments)?;
+            let mut image = Vec::new();
+            json::read_object(&text, &mut image).map_err(|error| format!("the reassembled image {error}"))?;
+            pass.apply(&event, &image)
+        });
+        (pass.finish(Origin::Recovered), outcome)
+    }
+
+    /// Rows read from a database, one JSON image a line.
+    pub fn scanned(&self, table: usize, images: &str, version: Version) -> Parsed {
+        let (mut pass, op) = (Pass::new(self, 0), Op::Update);
+        let (name, mut image) = (&self.tables.mirrored[table].name, Vec::new());
+        for text in images.lines() {
+            image.clear();
+            let read = json::read_object(text, &mut image).map_err(|error| format!("the row {error}"));
+            if let Err(cause) = read.and_then(|()| pass.push(table, op, version, &image)) {
+                let record = flat::envelope(name, op, version, text);
+                pass.out.letters.push(DeadLetter::new(format!("scan of {name}"), cause, vec![record]));
+            }
+        }
+        pass.finish(Origin::Scan)
+    }
+}
+
+/// The columns of rows that a sink stored, one JSON image a line.
+pub fn columns_of(table: &Arc<TableSchema>, images: &str) -> Result<Vec<arrow_array::ArrayRef>, String> {
+    let (layout, mut image) = (Layout::new(table.clone()), Vec::new());
+    let mut rows = Rows::new(&layout, 0);
+    for text in images.lines() {
+        image.clear();
+        json::read_object(text, &mut image).map_err(|error| format!("a row {error}"))?;
+        rows.push(Op::Update, Version(0), &image, &mut Parsed::default())?;
+    }
+    Ok(rows.into_columns())
+}
+
+/// One run over some records.
+struct Pass<'n> {
+    normalizer: &'n Normalizer,
+    rows: Vec<Option<Box<Rows<'n>>>>,
+    expected_rows: usize,
+    out: Parsed,
+}
+
+impl<'n> Pass<'n> {
+    fn new(normalizer: &'n Normalizer, records: usize) -> Self {
+        let rows: Vec<_> = normalizer.layouts.iter().map(|_| None).collect();
+        Self { normalizer, expected_rows: records.div_ceil(rows.len().max(1)), rows, out: Parsed::default() }
+    }
+
+    /// Returns the record's role if it is a piece of a chunked one.
+    fn record(&mut self, envelope: &Envelope) -> Result<Option<(ChunkId, Role)>, String> {
+        if let Some(fragment) = envelope.fragment()? {
+            return Ok(Some((fragment.chunk, Role::Fragment(fragment.index))));
+        }
+        let event = envelope.event().inspect_err(|_| self.mark(envelope, true))?;
+        self.out.newest = self.out.newest.max(event.version);
+        self.out.unwanted_chunks.extend(event.spare_chunk.clone());
+        let waits = event.chunked.as_ref().filter(|_| !self.is_excluded(&event));
+        self.mark(envelope, waits.is_none());
+        if let Some(claim) = waits {
+            if self.normalizer.find(&event).is_none() {
+                self.out.unknown.insert((event.name(), None));
+            }
+            return Ok(Some((claim.chunk.clone(), Role::Main { total: claim.total })));
+        }
+        self.out.unwanted_chunks.extend(event.chunked.iter().map(|claim| claim.chunk.clone()));
+        self.apply(&event, envelope.image(event.op)).map(|()| None)
+    }
+
+    fn mark(&mut self, envelope: &Envelope, is_whole: bool) {
+        if self.normalizer.marks_transactions {
+            self.out.marks.extend(envelope.mark(self.normalizer.seed, is_whole));
+        }
+    }
+
+    fn is_excluded(&self, event: &Event) -> bool {
+        let (tables, name) = (&self.normalizer.tables, event.name());
+        !tables.filter.admits(&name) || tables.keyless.contains(&name)
+    }
+
+    fn apply(&mut self, event: &Event, image: &[Field]) -> Result<(), String> {
+        if let Some(table) = self.normalizer.find(event) {
+            return self.push(table, event.op, event.version, image);
+        }
+        let name = event.name();
+        if self.normalizer.tables.watermarks.as_ref() == Some(&name) {
+            let data = image.iter().find(|(name, _)| name == "data").and_then(|(_, value)| value.text());
+            self.out.markers.extend(data.map(|data| (data.into_owned(), event.version)));
+        } else if !self.is_excluded(event) {
+            let cause = format!("table {name} is not in the schema; add it there, or to tables.exclude");
+            self.out.unknown.insert((name, None));
+            return Err(cause);
+        }
+        self.out.excluded += 1;
+        Ok(())
+    }
+
+    fn push(&mut self, table: usize, op: Op, version: Version, image: &[Field]) -> Result<(), String> {
+        let layout = &self.normalizer.layouts[table];
+        let rows = self.rows[table].get_or_insert_with(|| Box::new(Rows::new(layout, self.expected_rows)));
+        rows.push(op, version, image, &mut self.out)
+    }
+
+    fn finish(mut self, origin: Origin) -> Parsed {
+        let tables = self.rows.into_iter().enumerate();
+        let changes =
+            tables.filter_map(|(table, rows)| Some(rows?.finish(table, origin, self.normalizer.seed)));
+        self.out.changes = changes.filter(|changes| !changes.keys.is_empty()).collect();
+        self.out
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,150 @@
+//! One wire value to one typed value: exactly, or not at all.
+
+use std::{borrow::Cow, ops::RangeInclusive};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use rust_decimal::Decimal;
+
+use super::json::{Shape, Value};
+use crate::model::{Cell, Kind};
+
+pub const DAY_MICROS: i64 = 86_400_000_000;
+/// From PostgreSQL's first day to the year 99999, which every partition transform can take.
+const HELD_DAYS: RangeInclusive<i64> = -2_440_588..=35_804_721;
+/// Counts beyond this stand for infinity.
+const FINITE_DAYS: i64 = 106_751_990;
+const YEAR_1_DAY: i64 = -719_162;
+const YEAR_10000_DAY: i64 = 2_932_897;
+
+/// The error is what to store for a value that the column cannot hold.
+#[inline]
+pub fn convert<'a>(kind: Kind, value: Value<'a>) -> Result<Cell<'a>, Cell<'a>> {
+    if value.is_null() {
+        return Ok(Cell::Null);
+    }
+    let cell = match kind {
+        Kind::Int => integer(value).filter(|&n| i32::try_from(n).is_ok()).map(Cell::Int),
+        Kind::Long | Kind::Interval => integer(value).map(Cell::Int),
+        Kind::Float => float::<f32>(value).map(Cell::Float),
+        Kind::Double => float::<f64>(value).map(Cell::Double),
+        Kind::Decimal { precision, scale } => {
+            value.numeral().and_then(|text| decimal(&text, precision, scale)).map(Cell::Decimal)
+        }
+        Kind::WideNumeric { scale } => {
+            value.numeral().and_then(|text| wide_numeric(text, scale)).map(Cell::Text)
+        }
+        Kind::Bool => (value.shape == Shape::Bool).then(|| Cell::Bool(value.raw == "true")),
+        Kind::Bytes => {
+            value.text().and_then(|text| STANDARD.decode(&*text).ok()).map(|b| Cell::Bytes(b.into()))
+        }
+        Kind::Date => return moment(value, 1),
+        Kind::Timestamp | Kind::Timestamptz => return moment(value, DAY_MICROS),
+        Kind::Time | Kind::Timetz => integer(value).and_then(time_of_day).map(|text| Cell::Text(text.into())),
+        Kind::Uuid => value.text().map(uuid).map(Cell::Text),
+        Kind::Char => value.text().map(unpadded).map(Cell::Text),
+        Kind::Text => value.text().map(Cell::Text),
+        Kind::Json | Kind::Jsonb | Kind::Other if value.raw.starts_with('"') => value.text().map(Cell::Text),
+        Kind::Json | Kind::Jsonb | Kind::Other => Some(Cell::Text(value.raw.into())),
+    };
+    cell.ok_or(Cell::Null)
+}
+
+#[inline]
+fn integer(value: Value) -> Option<i64> {
+    if value.shape != Shape::Number {
+        return None;
+    }
+    value.raw.parse().ok().or_else(|| decimal(value.raw, 19, 0)?.try_into().ok())
+}
+
+fn float<F: std::str::FromStr + Into<f64> + Copy>(value: Value) -> Option<F> {
+    if value.shape != Shape::Number {
+        return value.text().filter(|text| ["NaN", "Infinity", "-Infinity"].contains(&&**text))?.parse().ok();
+    }
+    let parsed: F = value.raw.parse().ok()?;
+    let means_zero =
+        || !value.raw.bytes().take_while(|b| !b"eE".contains(b)).any(|b| (b'1'..=b'9').contains(&b));
+    (parsed.into().is_finite() && (parsed.into() != 0.0 || means_zero())).then_some(parsed)
+}
+
+/// Sign, whole digits and fraction digits, without the zeros that say nothing.
+fn digits(text: &str) -> Option<(bool, &str, &str)> {
+    let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+    let (whole, rest) = unsigned.split_at(unsigned.bytes().take_while(u8::is_ascii_digit).count());
+    let fraction = if rest.is_empty() { rest } else { rest.strip_prefix('.')? };
+    let valid = whole.len() + fraction.len() > 0 && fraction.bytes().all(|b| b.is_ascii_digit());
+    valid.then(|| (text.starts_with('-'), whole.trim_start_matches('0'), fraction.trim_end_matches('0')))
+}
+
+/// `rust_decimal` would round a longer mantissa.
+fn without_exponent(text: &str) -> Option<String> {
+    let (mantissa, exponent) = text.split_once(['e', 'E']).filter(|_| text.len() <= 28)?;
+    digits(mantissa).zip(exponent.parse::<i8>().ok())?;
+    Decimal::from_scientific(text).ok().map(|number| number.to_string())
+}
+
+fn decimal(text: &str, precision: u8, scale: u8) -> Option<i128> {
+    let Some((negative, whole, fraction)) = digits(text) else {
+        return decimal(&without_exponent(text)?, precision, scale);
+    };
+    let padding = usize::from(scale).checked_sub(fraction.len())?;
+    if whole.len() > usize::from(precision - scale) {
+        return None;
+    }
+    let number = whole.bytes().chain(fraction.bytes()).fold(0, |n, digit| n * 10 + i128::from(digit - b'0'));
+    Some(number * 10i128.pow(padding as u32) * if negative { -1 } else { 1 })
+}
+
+/// Padded to the scale, as PostgreSQL prints it, so that one value has one spelling.
+fn wide_numeric(text: Cow<str>, scale: u16) -> Option<Cow<str>> {
+    if ["NaN", "Infinity", "-Infinity"].contains(&&*text) {
+        return Some(text);
+    }
+    let Some((negative, whole, fraction)) = digits(&text) else {
+        return wide_numeric(without_exponent(&text)?.into(), scale);
+    };
+    let sign = if negative && whole.len() + fraction.len() > 0 { "-" } else { "" };
+    let point = if scale > 0 || !fraction.is_empty() { "." } else { "" };
+    Some(format!("{sign}{whole:0>1}{point}{fraction:0<width$}", width = usize::from(scale)).into())
+}
+
+/// A count since 1970, with `per_day` units to the day.
+#[inline]
+fn moment(value: Value, per_day: i64) -> Result<Cell<'static>, Cell<'static>> {
+    let day = match (integer(value), value.raw) {
+        (Some(count), _) if HELD_DAYS.contains(&count.div_euclid(per_day)) => return Ok(Cell::Int(count)),
+        (Some(count), _) => count / per_day,
+        (None, "\"infinity\"" | "\"Infinity\"") => i64::MAX,
+        (None, "\"-infinity\"" | "\"-Infinity\"") => i64::MIN,
+        (None, _) => 0,
+    };
+    Err(match day {
+        day if day > FINITE_DAYS => Cell::Int(YEAR_10000_DAY * per_day - 1),
+        day if day < -FINITE_DAYS => Cell::Int(YEAR_1_DAY * per_day),
+        _ => Cell::Null,
+    })
+}
+
+fn time_of_day(micros: i64) -> Option<String> {
+    let seconds = micros / 1_000_000;
+    (0..=DAY_MICROS).contains(&micros).then(|| {
+        format!(
+            "{:02}:{:02}:{:02}.{:06}",
+            seconds / 3600,
+            seconds / 60 % 60,
+            seconds % 60,
+            micros % 1_000_000
+        )
+    })
+}
+
+#[inline]
+fn uuid(text: Cow<str>) -> Cow<str> {
+    let is_usual =
+        text.len() == 36 && !text.bytes().fold(false, |upper, byte| upper | byte.is_ascii_uppercase());
+    if is_usual { text } else { uuid::Uuid::try_parse(&text).map_or(text, |id| id.to_string().into()) }
+}
+
+fn unpadded(text: Cow<str>) -> Cow<str> {
+    if text.ends_with(' ') { text.trim_end_matches(' ').to_owned().into() } else { text }
+}

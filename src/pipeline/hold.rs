@@ -1,0 +1,181 @@
+//! Holds changes back until their transactions are whole. The checkpoint waits behind the oldest
+//! held change, so after a crash they are simply read again.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::Duration,
+};
+
+use super::{
+    batch::{Batch, Receipts},
+    cut::{self, Cut, Facts},
+    progress::Progress,
+};
+use crate::{
+    model::{Changes, Origin, Time, Version},
+    store::Checkpoint,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(300);
+
+pub struct Hold {
+    batches: VecDeque<Held>,
+    /// Transactions past the cut, by commit time and id. Whole ones stay, to absorb duplicates.
+    transactions: BTreeMap<(Version, u64), Transaction>,
+    sealed_batches: u64,
+    published: Option<Version>,
+    sealed: Option<Version>,
+    allowed_lateness: Duration,
+    max_bytes: usize,
+}
+
+struct Held {
+    changes: Vec<Changes>,
+    receipts: Receipts,
+    since: Time,
+    number: u64,
+}
+
+struct Transaction {
+    total: usize,
+    records: BTreeSet<u64>,
+    since: Time,
+    /// The number of the batch that held its first record.
+    first_batch: u64,
+}
+
+impl Transaction {
+    fn is_whole(&self) -> bool {
+        self.records.len() >= self.total
+    }
+}
+
+impl Hold {
+    pub fn new(checkpoint: &Checkpoint, allowed_lateness: Duration, max_bytes: usize) -> Self {
+        let (published, sealed) = (checkpoint.cut, checkpoint.sealed_cut);
+        Self {
+            batches: VecDeque::new(),
+            transactions: BTreeMap::new(),
+            sealed_batches: 0,
+            published,
+            sealed,
+            allowed_lateness,
+            max_bytes,
+        }
+    }
+
+    /// Whether a commit that a crash cut short has yet to be made again.
+    pub fn is_recovering(&self) -> bool {
+        self.sealed > self.published
+    }
+
+    /// Takes the batch's changes and receipts, and gives back those that can be committed. Scans'
+    /// rows belong to no transaction, and pass. `is_last` gives back everything.
+    pub fn exchange(
+        &mut self,
+        batch: &mut Batch,
+        progress: &Progress,
+        now: Time,
+        is_last: bool,
+    ) -> Option<Cut> {
+        let is_idle = batch.marks.is_empty();
+        self.sealed_batches += 1;
+        self.count(batch, now);
+        let changes: Vec<_> =
+            batch.changes.extract_if(.., |changes| changes.origin != Origin::Scan).collect();
+        let receipts = std::mem::take(&mut batch.receipts);
+        match self.batches.back_mut() {
+            Some(last) if is_idle && changes.is_empty() => last.receipts.add(receipts),
+            _ => self.batches.push_back(Held { changes, receipts, since: now, number: self.sealed_batches }),
+        }
+
+        let everything = self.newest_held(|_| true).max(Some(progress.newest));
+        let mut incomplete = self.transactions.iter().filter(|(_, transaction)| !transaction.is_whole());
+        let timed_out = incomplete
+            .clone()
+            .filter(|(_, transaction)| transaction.since + TIMEOUT <= now)
+            .map(|(id, _)| id.0)
+            .max();
+        let mut facts = Facts {
+            slowest: progress.slowest(),
+            settled: progress.caught_up_at().and_then(|at| progress.newest_at(at - self.allowed_lateness)),
+            first_incomplete: incomplete.next().map(|(id, _)| id.0),
+            overdue: timed_out
+                .max(self.newest_held(|held| held.since + TIMEOUT + self.allowed_lateness <= now)),
+            sealed: self.sealed,
+            published: self.published,
+            allowed_lateness: self.allowed_lateness,
+        };
+        if is_last {
+            (facts.settled, facts.overdue) = (everything, everything);
+        }
+        let mut cut = cut::decide(facts);
+        cut.iter().for_each(|cut| self.release(cut.version, batch));
+        if self.batches.iter().flat_map(|held| &held.changes).map(Changes::bytes).sum::<usize>()
+            > self.max_bytes
+        {
+            cut = cut::decide(Facts { overdue: everything, ..facts });
+            cut.iter().for_each(|cut| self.release(cut.version, batch));
+        }
+        cut
+    }
+
+    fn count(&mut self, batch: &mut Batch, now: Time) {
+        for mark in
+            std::mem::take(&mut batch.marks).into_iter().filter(|mark| Some(mark.version) > self.published)
+        {
+            let id = (mark.version, mark.transaction);
+            match mark.record {
+                // Most transactions have one record, and need no entry unless it came in pieces.
+                Some(record) if mark.total <= 1 => {
+                    drop(self.transactions.get_mut(&id).map(|known| known.records.insert(record)))
+                }
+                record => {
+                    let new = || Transaction {
+                        total: mark.total as usize,
+                        records: BTreeSet::new(),
+                        since: now,
+                        first_batch: self.sealed_batches,
+                    };
+                    self.transactions.entry(id).or_insert_with(new).records.extend(record);
+                }
+            }
+        }
+    }
+
+    fn newest_held(&self, counts: impl Fn(&Held) -> bool) -> Option<Version> {
+        self.batches
+            .iter()
+            .filter(|held| counts(held))
+            .flat_map(|held| &held.changes)
+            .flat_map(Changes::versions)
+            .max()
+    }
+
+    fn release(&mut self, cut: Version, batch: &mut Batch) {
+        for held in &mut self.batches {
+            for changes in std::mem::take(&mut held.changes) {
+                let passes: Vec<_> = changes.versions().map(|version| version <= cut).collect();
+                match (passes.contains(&true), passes.contains(&false)) {
+                    (_, false) => batch.changes.push(changes),
+                    (false, true) => held.changes.push(changes),
+                    (true, true) => {
+                        batch.changes.push(changes.filter(&passes));
+                        held.changes
+                            .push(changes.filter(&passes.iter().map(|passes| !passes).collect::<Vec<_>>()));
+                    }
+                }
+            }
+        }
+        self.transactions = self.transactions.split_off(&(Version(cut.0.saturating_add(1)), 0));
+        self.published = Some(cut);
+        // A transaction's count is not stored, so the checkpoint may not pass any of its records,
+        // not even one that was excluded or bad.
+        let first_waiting = self.transactions.values().map(|transaction| transaction.first_batch).min();
+        while let Some(held) = self.batches.pop_front_if(|held| {
+            held.changes.is_empty() && first_waiting.is_none_or(|first| held.number < first)
+        }) {
+            batch.receipts.add(held.receipts);
+        }
+    }
+}

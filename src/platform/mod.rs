@@ -1,0 +1,23 @@
+//! What several adapters need from the machine and from AWS.
+
+pub mod aws;
+pub mod cpu;
+pub mod objects;
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+
+/// Delays between attempts: 100 ms, doubling to 5 s, without end.
+pub fn backoff() -> impl Iterator<Item = Duration> + Send {
+    ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(100))
+        .with_max_delay(Duration::from_secs(5))
+        .without_max_times()
+        .build()
+}
+
+/// Sleeps for the next delay of a [`backoff`].
+pub async fn back_off(delays: &mut (impl Iterator<Item = Duration> + Send)) {
+    tokio::time::sleep(delays.next().unwrap_or_default()).await;
+}

@@ -1,0 +1,126 @@
+//! Scans that write. Their rows carry a version that was seen on the stream before they were
+//! read, so they beat every change that they reflect and lose to every later one.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use anyhow::Result;
+use arrow_array::{Int64Array, RecordBatch};
+use futures::TryStreamExt;
+use tokio::sync::mpsc::Sender;
+
+use super::{
+    KeyText, LOOKUP_KEYS, Range, Scanner,
+    fingerprints::{Stored, Unmet, fingerprints, key_text},
+};
+use crate::{
+    model::{Changes, Op, Origin, Version},
+    normalize::Parsed,
+};
+
+pub struct Job {
+    pub table: usize,
+    pub version: Version,
+    pub range: Range,
+    /// Writes only rows that differ from the sink's, and deletes those that the source lacks.
+    pub compares: bool,
+    /// The table has a lookback that has no cursor yet.
+    pub sets_lookback: bool,
+}
+
+pub struct Step {
+    pub table: usize,
+    pub parsed: Parsed,
+    /// To be stored once the rows are committed.
+    pub advance: Option<Advance>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Advance {
+    Page { last: KeyText, rows: u64 },
+    Lookback(String),
+    Done,
+}
+
+impl Scanner {
+    pub async fn load(&self, mut job: Job, out: &Sender<Step>) -> Result<()> {
+        let (table, schema) = (job.table, &self.normalizer.tables()[job.table]);
+        let send = |parsed, advance| out.send(Step { table, parsed, advance });
+        let mut highest = None;
+        if let Some(lookback) =
+            schema.lookback.as_ref().filter(|_| job.sets_lookback || job.range.lookback.is_some())
+        {
+            highest = Some(self.database.highest(schema, lookback).await?.unwrap_or_default());
+        }
+        if let Some(cursor) = highest.clone().filter(|_| job.sets_lookback) {
+            job.range.lookback.iter_mut().for_each(|(_, from)| from.clone_from(&cursor));
+            send(Parsed::default(), Some(Advance::Lookback(cursor))).await?;
+        }
+
+        let is_lookback = job.range.lookback.is_some();
+        let mut unmet = if job.compares { Some(self.unmet(table).await?) } else { None };
+        let mut pages = self.pages(table, job.range, job.version);
+        while let Some((mut parsed, last, rows)) = pages.try_next().await? {
+            unmet.iter_mut().try_for_each(|unmet| self.drop_equal(&mut parsed, unmet))?;
+            send(parsed, (!is_lookback).then_some(Advance::Page { last, rows: rows as u64 })).await?;
+        }
+        if let Some(mut unmet) = unmet.filter(|unmet| unmet.count > 0) {
+            let mut batches = self.stored(table).await?;
+            while let Some(stored) = batches.try_next().await? {
+                let found = unmet.get_all(&stored.keys)?;
+                let suspects: Vec<_> = (0..found.len())
+                    .filter(|&row| found[row].is_some() && stored.entries[row].version <= job.version)
+                    .collect();
+                for rows in suspects.chunks(LOOKUP_KEYS) {
+                    send(self.settle(table, &stored, rows, job.version, &mut unmet).await?, None).await?;
+                }
+            }
+        }
+        let advance = if is_lookback { highest.map(Advance::Lookback) } else { Some(Advance::Done) };
+        Ok(send(Parsed::default(), advance).await?)
+    }
+
+    fn drop_equal(&self, parsed: &mut Parsed, unmet: &mut Unmet) -> Result<()> {
+        for changes in &mut parsed.changes {
+            let read =
+                fingerprints(&self.normalizer.tables()[changes.table], &changes.rows, self.normalizer.seed());
+            let pairs = unmet.meet(&changes.keys)?.into_iter().zip(read);
+            let differs: Vec<_> =
+                pairs.map(|(stored, read)| stored.is_none_or(|stored| stored.slot != read.slot)).collect();
+            *changes = changes.filter(&differs);
+        }
+        parsed.changes.retain(|changes| !changes.keys.is_empty());
+        Ok(())
+    }
+
+    /// Looks up rows that the scan did not meet, which a resumed one has many of, and deletes those that are gone.
+    async fn settle(
+        &self,
+        table: usize,
+        stored: &Stored,
+        rows: &[usize],
+        version: Version,
+        unmet: &mut Unmet,
+    ) -> Result<Parsed> {
+        let schema = &self.normalizer.tables()[table];
+        let keys: Vec<_> = rows.iter().map(|&row| key_text(schema, &stored.rows, row)).collect();
+        let mut parsed = self.look_up(table, &keys, version).await?;
+        let present: BTreeSet<_> = parsed.changes.iter().flat_map(|changes| changes.keys.clone()).collect();
+        self.drop_equal(&mut parsed, unmet)?;
+        let gone: Vec<_> =
+            rows.iter().filter(|&&row| !present.contains(&stored.keys[row])).map(|&row| (0, row)).collect();
+        if !gone.is_empty() {
+            let (layout, mut columns, _) =
+                arrow_select::interleave::interleave_record_batch(&[&stored.rows], &gone)?.into_parts();
+            columns[schema.version_at()] = Arc::new(Int64Array::from_value(version.0, gone.len()));
+            let (keys, ops) = gone.iter().map(|&(_, row)| (stored.keys[row], Op::Delete)).unzip();
+            parsed.changes.push(Changes {
+                table,
+                origin: Origin::Scan,
+                keys,
+                ops,
+                rows: RecordBatch::try_new(layout, columns)?,
+            });
+        }
+        Ok(parsed)
+    }
+}

@@ -1,0 +1,180 @@
+//! Decides which tables and columns are mirrored, and under which names.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use super::{SourceTable, types::classify};
+use crate::{
+    config::{CatalogConfig, Config, Flavor, SinkConfig, TableConfig, TableFilter, nearest},
+    model::{Column, Kind, Overlap, RESCUED_COLUMN, TableName, TableSchema, VERSION_COLUMN},
+};
+
+#[derive(Clone, Debug)]
+pub struct Tables {
+    pub mirrored: Vec<Arc<TableSchema>>,
+    /// Wanted, but without a primary key to match updates and deletes by.
+    pub keyless: BTreeSet<TableName>,
+    pub watermarks: Option<TableName>,
+    pub filter: TableFilter,
+}
+
+impl Tables {
+    /// Finds a table by its name in the source or in the sink.
+    pub fn named(&self, text: &str) -> Result<&Arc<TableSchema>, String> {
+        let name = TableName::parse(text);
+        let by_source = self.mirrored.iter().find(|table| table.name == name);
+        by_source.or_else(|| self.mirrored.iter().find(|table| table.target == name)).ok_or_else(|| {
+            let known: Vec<_> = self.mirrored.iter().map(|table| table.name.to_string()).collect();
+            format!("no mirrored table is named {name}{}", hint(&name.to_string(), &known))
+        })
+    }
+}
+
+pub fn map(source: Vec<SourceTable>, config: &Config) -> Result<Tables, String> {
+    let known: Vec<_> = source.iter().map(|table| table.name.to_string()).collect();
+    // A mistyped name would leave its column list unapplied.
+    if let Some(name) = config.tables.keys().map(ToString::to_string).find(|name| !known.contains(name)) {
+        return Err(format!("table.{name:?}: the schema has no such table{}", hint(&name, &known)));
+    }
+    let watermarks = config.database.as_ref().and_then(|database| database.watermark_table.clone());
+    let wanted =
+        source.into_iter().filter(|t| config.filter.admits(&t.name) && Some(&t.name) != watermarks.as_ref());
+    let (keyless, keyed): (Vec<_>, Vec<_>) = wanted.partition(|table| table.key.is_empty());
+    let (mut mirrored, mut targets) = (Vec::new(), BTreeMap::new());
+    for table in keyed {
+        let settings = config.tables.get(&table.name).cloned().unwrap_or_default();
+        let name = table.name.to_string();
+        let table =
+            map_table(table, settings, &config.sink).map_err(|error| format!("table.{name:?}.{error}"))?;
+        if let Some(other) = targets.insert(table.target.to_string(), name.clone()) {
+            return Err(format!(
+                "{other} and {name} would both be {}; set target under [table.{name:?}]",
+                table.target
+            ));
+        }
+        mirrored.push(Arc::new(table));
+    }
+    if mirrored.is_empty() && config.schema.is_some() {
+        return Err(match (known.is_empty(), keyless.is_empty()) {
+            (true, _) => "the schema has no CREATE TABLE statement".into(),
+            (_, true) => "tables.include and tables.exclude leave no table to mirror".into(),
+            _ => "no table has a primary key, so there is nothing to mirror".into(),
+        });
+    }
+    let keyless = keyless.into_iter().map(|table| table.name).collect();
+    Ok(Tables { mirrored, keyless, watermarks, filter: config.filter.clone() })
+}
+
+fn map_table(source: SourceTable, settings: TableConfig, sink: &SinkConfig) -> Result<TableSchema, String> {
+    let fold = |name: &str| {
+        if let SinkConfig::Postgres { .. } = sink { name.to_owned() } else { name.to_lowercase() }
+    };
+    let mut columns = Vec::new();
+    for (name, declared) in &source.columns {
+        let newest = newest_name(name, &settings.renamed)?;
+        let mut aliases = vec![newest.to_owned()];
+        aliases.extend(
+            settings.renamed.keys().filter(|old| newest_name(old, &settings.renamed) == Ok(newest)).cloned(),
+        );
+        aliases.retain(|alias| alias != name);
+        let (kind, sql_type) = classify(declared);
+        columns.push(Column { name: name.clone(), sink_name: fold(newest), aliases, sql_type, kind });
+    }
+    let names_of = |column: &Column| [column.name.clone()].into_iter().chain(column.aliases.clone());
+    let known: Vec<_> = columns.iter().flat_map(names_of).collect();
+    let listed = settings.include_columns.as_ref().or(settings.exclude_columns.as_ref());
+    let list_key = if settings.include_columns.is_some() { "include_columns" } else { "exclude_columns" };
+    let mentioned = listed.into_iter().flatten().map(|name| (list_key, name));
+    for (key, name) in mentioned.chain(settings.renamed.keys().map(|name| ("renamed", name))) {
+        if !known.contains(name) {
+            return Err(format!("{key}: there is no column {name}{}", hint(name, &known)));
+        }
+    }
+
+    let is_listed =
+        |column: &Column| listed.is_some_and(|list| names_of(column).any(|name| list.contains(&name)));
+    let (columns, left_out): (Vec<_>, Vec<_>) =
+        columns.into_iter().partition(|column| match settings.include_columns {
+            Some(_) => is_listed(column) || source.key.contains(&column.name),
+            None => !is_listed(column),
+        });
+    let mut taken =
+        BTreeMap::from([VERSION_COLUMN, RESCUED_COLUMN].map(|name| (name, "the mirror's own column")));
+    if let SinkConfig::Firehose(_) = sink {
+        taken.extend(["_cdc_op", "_cdc_table", "_cdc_key"].map(|name| (name, "the mirror's own field")));
+    }
+    for column in &columns {
+        if let Some(other) = taken.insert(&column.sink_name, &column.name) {
+            return Err(format!(
+                "renamed: {} and {other} would both be column {}; give one another name, as renamed = {{ {:?} = \"{}_2\" }}",
+                column.name, column.sink_name, column.name, column.sink_name
+            ));
+        }
+    }
+    let key = source.key.iter().map(|name| {
+        let at = columns.iter().position(|column| column.name == *name);
+        at.ok_or(format!("exclude_columns: {name} is in the primary key, which cannot be left out"))
+    });
+    let key = key.collect::<Result<_, _>>()?;
+    if let Some(lookback) = &settings.lookback {
+        match (columns.iter().find(|column| column.name == lookback.column).map(|c| c.kind), lookback.overlap)
+        {
+            (Some(Kind::Timestamp | Kind::Timestamptz | Kind::Date), Overlap::Time(_)) => {}
+            (Some(Kind::Int | Kind::Long), Overlap::Ids(_)) => {}
+            _ => {
+                return Err("lookback: needs a mirrored timestamp column and an overlap such as \"10m\", \
+                            or an integer column and an overlap such as 1000"
+                    .into());
+            }
+        }
+    }
+    let target = settings.target.unwrap_or(source.name.clone());
+    Ok(TableSchema {
+        target: acceptable(TableName::new(fold(&target.schema), fold(&target.table)), sink),
+        name: source.name,
+        columns,
+        key,
+        left_out: left_out.iter().flat_map(names_of).collect(),
+        has_column_list: listed.is_some(),
+        partition_by: settings.partition_by,
+        lookback: settings.lookback,
+    })
+}
+
+fn newest_name<'a>(name: &'a str, renamed: &'a BTreeMap<String, String>) -> Result<&'a str, String> {
+    let chain = std::iter::successors(Some(name), |name| renamed.get(*name).map(String::as_str));
+    let newest = chain.take(renamed.len() + 1).last().unwrap_or(name);
+    if renamed.contains_key(newest) {
+        Err(format!("renamed: {name} is renamed in a circle"))
+    } else {
+        Ok(newest)
+    }
+}
+
+/// AWS's catalogs take only `[a-z0-9_]`, not starting with `_`, and keep `aws` for themselves.
+fn acceptable(name: TableName, sink: &SinkConfig) -> TableName {
+    let on_aws = match sink {
+        SinkConfig::Iceberg(iceberg) => {
+            matches!(&iceberg.catalog, CatalogConfig::Rest(r) if r.flavor != Flavor::Plain)
+        }
+        SinkConfig::Firehose(_) => true,
+        SinkConfig::Postgres { .. } => false,
+    };
+    let plain = |text: &str, reserved: bool| {
+        let text = text.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        if reserved || text.starts_with('_') { format!("x{text}") } else { text }
+    };
+    if on_aws {
+        TableName::new(plain(&name.schema, name.schema.starts_with("aws")), plain(&name.table, false))
+    } else {
+        name
+    }
+}
+
+fn hint(typed: &str, known: &[String]) -> String {
+    nearest(typed, known.iter().map(String::as_str))
+        .map(|name| format!("; did you mean {name}?"))
+        .unwrap_or_default()
+}

@@ -1,0 +1,56 @@
+//! The three things that we need of a catalog. The `iceberg` crate's own trait cannot commit
+//! position deletes, and retries a commit on a newer snapshot without telling its caller.
+
+mod auth;
+mod rest;
+mod sqlite;
+
+use std::{collections::HashMap, sync::Arc};
+
+use anyhow::Result;
+use async_trait::async_trait;
+use iceberg::spec::{Schema, TableMetadata, TableMetadataBuildResult, UnboundPartitionSpec};
+
+use crate::{config::CatalogConfig, model::TableName, platform::aws::Aws};
+
+#[async_trait]
+pub trait Catalog: Send + Sync {
+    async fn load(&self, name: &TableName) -> Result<Option<Loaded>>;
+
+    /// Creates the table and its namespace. It is no error if they exist.
+    async fn create(&self, name: &TableName, table: NewTable) -> Result<()>;
+
+    /// Commits `next` only if the table's rows and schema are still those of `base`. After an
+    /// error the commit may or may not have happened, or may yet.
+    async fn swap(&self, name: &TableName, base: &Loaded, next: TableMetadataBuildResult) -> Result<Loaded>;
+}
+
+#[derive(Clone)]
+pub struct Loaded {
+    pub metadata: Arc<TableMetadata>,
+    pub location: Option<String>,
+    /// `s3.*` settings and credentials that the catalog hands out.
+    pub storage: HashMap<String, String>,
+}
+
+pub struct NewTable {
+    pub schema: Schema,
+    pub spec: UnboundPartitionSpec,
+    pub properties: HashMap<String, String>,
+}
+
+pub async fn open(config: &CatalogConfig, aws: &Aws) -> Result<Box<dyn Catalog>> {
+    Ok(match config {
+        CatalogConfig::Sqlite { warehouse } => Box::new(sqlite::Sqlite::new(warehouse.clone())),
+        CatalogConfig::Rest(rest) => Box::new(rest::Rest::new(rest, aws).await?),
+    })
+}
+
+/// A folder of its own for each table, whatever its name holds.
+fn new_location(root: &str, name: &TableName) -> String {
+    let plain = |text: &str| {
+        text.chars().take(100).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect::<String>()
+    };
+    let root = root.trim_end_matches('/');
+    format!("{root}/{}/{}-{:08x}", plain(&name.schema), plain(&name.table), rand::random::<u32>())
+}

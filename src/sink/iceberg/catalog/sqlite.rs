@@ -1,0 +1,150 @@
+//! A catalog in `WAREHOUSE/catalog.db`, laid out as Iceberg's JDBC catalog so that PyIceberg and
+//! Spark can open it.
+
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
+use iceberg::spec::{
+    FormatVersion, SortOrder, TableMetadata, TableMetadataBuildResult, TableMetadataBuilder,
+};
+use rusqlite::{Connection, OptionalExtension, params};
+
+use super::{Catalog, Loaded, NewTable, new_location};
+use crate::{model::TableName, platform::cpu, sink::iceberg::files::Files};
+
+const TABLES: &str = "
+    CREATE TABLE IF NOT EXISTS iceberg_namespace_properties (
+        catalog_name VARCHAR(255) NOT NULL, namespace VARCHAR(255) NOT NULL,
+        property_key VARCHAR(255) NOT NULL, property_value VARCHAR(1000),
+        PRIMARY KEY (catalog_name, namespace, property_key));
+    CREATE TABLE IF NOT EXISTS iceberg_tables (
+        catalog_name VARCHAR(255) NOT NULL, table_namespace VARCHAR(255) NOT NULL, table_name VARCHAR(255) NOT NULL,
+        metadata_location VARCHAR(1000), previous_metadata_location VARCHAR(1000), iceberg_type VARCHAR(5),
+        PRIMARY KEY (catalog_name, table_namespace, table_name));";
+const THIS_TABLE: &str = "catalog_name = 'default' AND table_namespace = ?1 AND table_name = ?2";
+
+pub struct Sqlite {
+    warehouse: PathBuf,
+    connection: Arc<Mutex<Option<Connection>>>,
+    /// Metadata files never change, so the last one of each table need not be parsed again.
+    cache: Mutex<HashMap<TableName, Loaded>>,
+}
+
+impl Sqlite {
+    pub fn new(warehouse: PathBuf) -> Self {
+        Self { warehouse, connection: Arc::default(), cache: Mutex::default() }
+    }
+
+    async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (shared, path) = (self.connection.clone(), self.warehouse.join("catalog.db"));
+        cpu::spawn(move || {
+            let mut slot = shared.lock().expect("no query panics");
+            let connect = || {
+                let connection = Connection::open(&path)?;
+                connection.busy_timeout(Duration::from_secs(10))?;
+                // Deleting the journal is not synced, so a power cut could undo an acknowledged commit.
+                connection.execute_batch(&format!("PRAGMA journal_mode = TRUNCATE; {TABLES}"))?;
+                Ok(connection)
+            };
+            // A connection that failed is not kept: its file may have been replaced.
+            let outcome = slot
+                .take()
+                .map_or_else(connect, Ok)
+                .and_then(|connection| work(&connection).inspect(|_| *slot = Some(connection)));
+            outcome.with_context(|| format!("catalog {}", path.display()))
+        })
+        .await
+    }
+
+    async fn write_metadata(metadata: &TableMetadata, version: u64) -> Result<String> {
+        let location =
+            format!("{}/metadata/{version:05}-{}.metadata.json", metadata.location(), uuid::Uuid::new_v4());
+        Files::local().put(&location, serde_json::to_vec(metadata)?.into()).await?;
+        Ok(location)
+    }
+
+    fn remember(&self, name: &TableName, metadata: TableMetadata, location: String) -> Loaded {
+        let loaded =
+            Loaded { metadata: Arc::new(metadata), location: Some(location), storage: HashMap::new() };
+        self.cache.lock().expect("no panic").insert(name.clone(), loaded.clone());
+        loaded
+    }
+}
+
+#[async_trait]
+impl Catalog for Sqlite {
+    async fn load(&self, name: &TableName) -> Result<Option<Loaded>> {
+        if !self.warehouse.join("catalog.db").exists() {
+            *self.connection.lock().expect("no query panics") = None;
+            return Ok(None);
+        }
+        let TableName { schema, table } = name.clone();
+        let sql = format!("SELECT metadata_location FROM iceberg_tables WHERE {THIS_TABLE}");
+        let found = self
+            .with(move |db| db.prepare_cached(&sql)?.query_row([schema, table], |row| row.get(0)).optional());
+        let Some(location): Option<String> = found.await? else { return Ok(None) };
+        let cached = self.cache.lock().expect("no panic").get(name).cloned();
+        if let Some(cached) = cached.filter(|cached| cached.location.as_ref() == Some(&location)) {
+            return Ok(Some(cached));
+        }
+        let metadata =
+            serde_json::from_slice(&Files::local().get(&location).await?).context(location.clone())?;
+        Ok(Some(self.remember(name, metadata, location)))
+    }
+
+    async fn create(&self, name: &TableName, new: NewTable) -> Result<()> {
+        let folder = new_location(&format!("file://{}", self.warehouse.display()), name);
+        let order = SortOrder::unsorted_order();
+        let builder = TableMetadataBuilder::new(
+            new.schema,
+            new.spec,
+            order,
+            folder,
+            FormatVersion::V2,
+            new.properties,
+        )?;
+        let location = Self::write_metadata(&builder.build()?.metadata, 0).await?;
+        let TableName { schema, table } = name.clone();
+        self.with(move |db| {
+            db.execute("INSERT OR IGNORE INTO iceberg_namespace_properties VALUES ('default', ?1, 'exists', 'true')", [&schema])?;
+            db.execute(
+                "INSERT OR IGNORE INTO iceberg_tables (catalog_name, table_namespace, table_name, metadata_location)
+                 VALUES ('default', ?1, ?2, ?3)",
+                [schema, table, location],
+            )
+        })
+        .await
+        .map(drop)
+    }
+
+    async fn swap(&self, name: &TableName, base: &Loaded, next: TableMetadataBuildResult) -> Result<Loaded> {
+        let old = base.location.clone().unwrap_or_default();
+        let version = old.rsplit('/').next().and_then(|file| file.split('-').next()?.parse::<u64>().ok());
+        let location = Self::write_metadata(&next.metadata, version.map_or(0, |version| version + 1)).await?;
+        let (TableName { schema, table }, new) = (name.clone(), location.clone());
+        let sql = format!(
+            "UPDATE iceberg_tables SET metadata_location = ?3, previous_metadata_location = ?4
+             WHERE {THIS_TABLE} AND metadata_location = ?4"
+        );
+        let swapped =
+            self.with(move |db| db.prepare_cached(&sql)?.execute(params![schema, table, new, old])).await?
+                == 1;
+        let unused = if swapped {
+            next.expired_metadata_logs.into_iter().map(|log| log.metadata_file).collect()
+        } else {
+            vec![location.clone()]
+        };
+        Files::local().delete(unused).await.ok();
+        ensure!(swapped, "someone else committed first");
+        Ok(self.remember(name, next.metadata, location))
+    }
+}

@@ -1,0 +1,124 @@
+//! What to fold, merge and rewrite. Everything merges by size, so each row or entry is rewritten
+//! only a few times however long the table lives.
+
+use std::collections::BTreeMap;
+
+const FAN_IN: u64 = 8;
+const TINY_BYTES: u64 = 256 << 10;
+/// A file this large is left alone unless many of its rows are deleted.
+const FULL_BYTES: u64 = 32 << 20;
+const OUTPUT_BYTES: u64 = 256 << 20;
+const MAX_INPUTS: usize = 256;
+
+/// How many of a data file's delete files, largest first, stay as they are when `new` more of
+/// its rows are deleted. The rest are folded into the new one.
+pub fn delete_files_to_keep(sizes: &[u64], mut new: u64) -> usize {
+    let mut keep = sizes.len();
+    while keep > 0 && (keep > 3 || sizes[keep - 1] <= new.max(512)) {
+        keep -= 1;
+        new += sizes[keep];
+    }
+    keep
+}
+
+/// How many untouched manifests, largest first, stay as they are when another is written.
+pub fn manifests_to_keep(sizes: &[usize], full: usize) -> usize {
+    let (mut keep, mut merged) = (sizes.len(), 0);
+    while keep > 0 && sizes[keep - 1] < full / 2 && sizes[keep - 1] <= 2 * merged + 4 {
+        keep -= 1;
+        merged += sizes[keep];
+    }
+    keep
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate<Id> {
+    pub id: Id,
+    pub bytes: u64,
+    pub rows: u64,
+    pub live_rows: u64,
+    /// It holds a deleted row that must leave the files now.
+    pub is_overdue: bool,
+}
+
+impl<Id> Candidate<Id> {
+    fn live_bytes(&self) -> u64 {
+        (u128::from(self.bytes) * u128::from(self.live_rows) / u128::from(self.rows.max(1))) as u64
+    }
+}
+
+/// Which of one partition's files to rewrite as one. While the mirror is behind, rows are
+/// likely to be replaced again soon, and catching up matters more than readers' speed.
+pub fn to_compact<Id: Copy>(files: &[Candidate<Id>], is_behind: bool, max_rows: u64) -> Vec<Candidate<Id>> {
+    let tolerated_percent = if is_behind { 90 } else { 20 };
+    let is_worn = |file: &Candidate<Id>| {
+        let deleted = file.rows - file.live_rows;
+        file.is_overdue || (deleted * 100 > file.rows * tolerated_percent && file.bytes > TINY_BYTES)
+    };
+    let (mut chosen, sound): (Vec<_>, Vec<_>) = files.iter().copied().partition(is_worn);
+    let mut tiers: BTreeMap<u32, Vec<_>> = BTreeMap::new();
+    for file in
+        sound.into_iter().filter(|file| file.live_bytes() < FULL_BYTES && file.live_rows * 2 <= max_rows)
+    {
+        tiers.entry((file.live_bytes() * FAN_IN / TINY_BYTES).max(1).ilog(FAN_IN)).or_default().push(file);
+    }
+    chosen.extend(
+        tiers
+            .into_values()
+            .filter(|tier| tier.len() as u64 >= if is_behind { 2 * FAN_IN } else { FAN_IN })
+            .flatten(),
+    );
+    let (mut rows, mut bytes) = (0, 0);
+    let fitting = chosen.iter().take_while(|file| {
+        (rows, bytes) = (rows + file.live_rows, bytes + file.live_bytes());
+        rows <= max_rows && bytes <= OUTPUT_BYTES
+    });
+    chosen.truncate(fitting.count().clamp(1, MAX_INPUTS));
+    chosen
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn file(id: u32, bytes: u64, live_percent: u64) -> Candidate<u32> {
+        Candidate {
+            id,
+            bytes,
+            rows: bytes / 100,
+            live_rows: bytes / 100 * live_percent / 100,
+            is_overdue: false,
+        }
+    }
+
+    fn ids(files: &[Candidate<u32>], is_behind: bool) -> Vec<u32> {
+        to_compact(files, is_behind, 1 << 20).iter().map(|file| file.id).collect()
+    }
+
+    #[test]
+    fn small_files_wait_for_their_like_and_leave_large_ones_alone() {
+        let mut files: Vec<_> =
+            (0..7).map(|id| file(id, 10_000, 100)).chain([file(99, 20 << 20, 95)]).collect();
+        assert_eq!(ids(&files, false), [0u32; 0]);
+        files.push(file(7, 12_000, 100));
+        assert_eq!(ids(&files, false), [0, 1, 2, 3, 4, 5, 6, 7]);
+    }
+
+    #[test]
+    fn a_much_deleted_file_is_rewritten_sooner_once_caught_up() {
+        let files = [file(1, 20 << 20, 60), Candidate { is_overdue: true, ..file(2, 1000, 90) }];
+        assert_eq!((ids(&files, true), ids(&files, false)), (vec![2], vec![1, 2]));
+    }
+
+    #[test]
+    fn delete_files_stay_few_and_are_seldom_rewritten() {
+        let (mut sizes, mut written) = (Vec::new(), 0);
+        for _ in 0..10_000 {
+            let folded: u64 = sizes.split_off(delete_files_to_keep(&sizes, 10)).iter().sum();
+            sizes.push(folded + 10);
+            written += folded + 10;
+            assert!(sizes.len() <= 4);
+        }
+        assert!(written / 10_000 < 4000, "{written}");
+    }
+}

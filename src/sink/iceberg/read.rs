@@ -1,0 +1,193 @@
+//! Reads data and delete files, whoever wrote them.
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use anyhow::{Context, Result};
+use arrow_array::{BooleanArray, RecordBatch, cast::AsArray, new_null_array, types::Int64Type};
+use arrow_schema::SchemaRef;
+use bytes::Bytes;
+use futures::{
+    FutureExt, StreamExt, TryFutureExt, TryStreamExt,
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
+use iceberg::spec::DataFile;
+use object_store::{ObjectStore, ObjectStoreExt, path::Path};
+use parquet::{
+    arrow::{
+        ParquetRecordBatchStreamBuilder, ProjectionMask,
+        arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder},
+        async_reader::AsyncFileReader,
+    },
+    errors::ParquetError,
+    file::metadata::{ParquetMetaData, ParquetMetaDataReader},
+};
+use roaring::RoaringBitmap;
+
+use super::{
+    files::Files,
+    inventory::{Data, FileId},
+};
+use crate::platform::cpu;
+
+const BATCH_ROWS: usize = 8192;
+
+/// Fields to read, by id, and the types to give them.
+#[derive(Clone)]
+pub struct Wanted {
+    pub ids: Vec<i32>,
+    pub arrow: SchemaRef,
+}
+
+/// Some rows of a data file that are not deleted.
+pub struct Live {
+    pub file: FileId,
+    pub positions: Vec<u32>,
+    pub rows: RecordBatch,
+}
+
+/// One future for each row group of the files, in order. Each decodes its group and runs `each`
+/// on another thread, so the caller chooses how many cores work by how many it polls.
+pub fn live_rows<T: Send + 'static>(
+    files: Files,
+    data: Vec<(FileId, Arc<Data>)>,
+    wanted: Wanted,
+    each: impl Fn(Live) -> Result<T> + Clone + Send + Sync + 'static,
+) -> BoxStream<'static, Result<BoxFuture<'static, Result<Vec<T>>>>> {
+    let opening =
+        data.into_iter().map(move |(id, data)| Group::all(files.clone(), id, data, wanted.clone()).boxed());
+    let groups =
+        stream::iter(opening.collect::<Vec<_>>()).buffered(4).map_ok(|groups| stream::iter(groups).map(Ok));
+    groups.try_flatten().map_ok(move |group: Group| group.read(each.clone()).boxed()).boxed()
+}
+
+struct Group {
+    source: Source,
+    metadata: ArrowReaderMetadata,
+    number: usize,
+    first_row: u32,
+    file: FileId,
+    data: Arc<Data>,
+    wanted: Wanted,
+}
+
+impl Group {
+    async fn all(files: Files, file: FileId, data: Arc<Data>, wanted: Wanted) -> Result<Vec<Self>> {
+        let size = data.entry.file.file_size_in_bytes();
+        let mut source = Source { store: files.store.clone(), path: files.path(data.path())?, size };
+        let metadata = ArrowReaderMetadata::load_async(&mut source, options()).await;
+        let metadata = metadata.with_context(|| format!("cannot read {}", data.path()))?;
+        let mut next_row = 0;
+        let groups = metadata.metadata().row_groups().iter().enumerate().map(|(number, group)| {
+            let first_row = next_row;
+            next_row += group.num_rows() as u32;
+            let (source, metadata, data, wanted) =
+                (source.clone(), metadata.clone(), data.clone(), wanted.clone());
+            Self { source, metadata, number, first_row, file, data, wanted }
+        });
+        Ok(groups.collect())
+    }
+
+    async fn read<T: Send + 'static>(
+        self,
+        each: impl Fn(Live) -> Result<T> + Send + 'static,
+    ) -> Result<Vec<T>> {
+        let Self { source, metadata, number, mut first_row, file, data, wanted } = self;
+        let fields =
+            metadata.parquet_schema().root_schema().get_fields().iter().map(|field| field.get_basic_info());
+        let ids = fields.map(|field| field.has_id().then(|| field.id())).enumerate();
+        let (places, stored): (Vec<_>, Vec<_>) =
+            ids.filter_map(|(at, id)| Some((at, id.filter(|id| wanted.ids.contains(id))?))).unzip();
+        let mask = ProjectionMask::roots(metadata.parquet_schema(), places);
+        let builder =
+            ParquetRecordBatchStreamBuilder::new_with_metadata(source, metadata).with_projection(mask);
+        let mut stream = builder.with_row_groups(vec![number]).with_batch_size(BATCH_ROWS).build()?;
+        let batches =
+            stream.next_row_group().await.with_context(|| format!("cannot read {}", data.path()))?;
+        cpu::spawn(move || {
+            let live = batches.into_iter().flatten().map(|batch| {
+                let mut batch = batch?;
+                let mut positions: Vec<_> = (first_row..first_row + batch.num_rows() as u32).collect();
+                let mut keep = vec![true; positions.len()];
+                data.deleted
+                    .range(first_row..first_row + keep.len() as u32)
+                    .for_each(|row| keep[(row - first_row) as usize] = false);
+                if keep.contains(&false) {
+                    positions.retain(|row| keep[(row - first_row) as usize]);
+                    batch =
+                        arrow_select::filter::filter_record_batch(&batch, &BooleanArray::from(keep.clone()))?;
+                }
+                first_row += keep.len() as u32;
+                let columns = wanted.ids.iter().zip(wanted.arrow.fields()).map(|(id, field)| {
+                    let Some(at) = stored.iter().position(|stored| stored == id) else {
+                        return Ok(new_null_array(field.data_type(), positions.len()));
+                    };
+                    arrow_cast::cast(batch.column(at), field.data_type())
+                });
+                let rows = RecordBatch::try_new(wanted.arrow.clone(), columns.collect::<Result<_, _>>()?)?;
+                each(Live { file, positions, rows })
+            });
+            live.collect::<Result<_>>().with_context(|| format!("cannot read {}", data.path()))
+        })
+        .await
+    }
+}
+
+/// The rows that a position delete file names, by data file.
+pub async fn deleted_rows(files: &Files, file: &DataFile) -> Result<BTreeMap<String, RoaringBitmap>> {
+    let bytes = files.get(file.file_path()).await?;
+    let decoded = cpu::spawn(move || {
+        let mut by_file: BTreeMap<String, RoaringBitmap> = BTreeMap::new();
+        for batch in ParquetRecordBatchReaderBuilder::try_new_with_options(bytes, options())?.build()? {
+            let batch = batch?;
+            let paths = batch.column_by_name("file_path").and_then(|column| column.as_string_opt::<i32>());
+            let rows = batch.column_by_name("pos").and_then(|column| column.as_primitive_opt::<Int64Type>());
+            let (paths, rows) = paths.zip(rows).context("it lacks file_path and pos")?;
+            let pairs: Vec<_> = paths.iter().zip(rows.values()).collect();
+            for run in pairs.chunk_by(|a, b| a.0 == b.0) {
+                let rows = run.iter().map(|(_, row)| **row as u32);
+                by_file.entry(run[0].0.unwrap_or_default().to_owned()).or_default().extend(rows);
+            }
+        }
+        anyhow::Ok(by_file)
+    });
+    decoded.await.with_context(|| format!("cannot read {}", file.file_path()))
+}
+
+/// Another writer's hints could ask for types that the rest of the mirror does not use.
+fn options() -> ArrowReaderOptions {
+    ArrowReaderOptions::new().with_skip_arrow_metadata(true)
+}
+
+/// `parquet` has such an adapter, but for an older `object_store`.
+#[derive(Clone)]
+struct Source {
+    store: Arc<dyn ObjectStore>,
+    path: Path,
+    size: u64,
+}
+
+fn external(error: object_store::Error) -> ParquetError {
+    ParquetError::External(Box::new(error))
+}
+
+impl AsyncFileReader for Source {
+    fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, Result<Bytes, ParquetError>> {
+        self.store.get_range(&self.path, range).map_err(external).boxed()
+    }
+
+    fn get_byte_ranges(
+        &mut self,
+        ranges: Vec<Range<u64>>,
+    ) -> BoxFuture<'_, Result<Vec<Bytes>, ParquetError>> {
+        async move { self.store.get_ranges(&self.path, &ranges).await.map_err(external) }.boxed()
+    }
+
+    fn get_metadata<'a>(
+        &'a mut self,
+        _: Option<&'a ArrowReaderOptions>,
+    ) -> BoxFuture<'a, Result<Arc<ParquetMetaData>, ParquetError>> {
+        let (reader, size) = (ParquetMetaDataReader::new().with_prefetch_hint(Some(64 << 10)), self.size);
+        reader.load_and_finish(self, size).map_ok(Arc::new).boxed()
+    }
+}

@@ -1,0 +1,281 @@
+//! One open table. Every commit loads it, confirms the lease, and swaps on the snapshot that it loaded.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use anyhow::{Context as _, Result, bail};
+use arrow_array::{RecordBatch, cast::AsArray, types::Int64Type};
+use futures::{TryStreamExt, stream::BoxStream};
+use iceberg::spec::{MAIN_BRANCH, Operation, TableMetadata, TableMetadataBuilder};
+use roaring::RoaringBitmap;
+use tokio::time::Instant;
+
+use super::{
+    Context,
+    catalog::Loaded,
+    files::{Files, Names},
+    inventory::{Data, FileId, Inventory},
+    layout::{self, Layout},
+    read::{self, Live},
+    snapshot::Draft,
+    upkeep::Upkeep,
+    write,
+};
+use crate::{
+    model::{Key, KeySeed, TableName, Version},
+    platform::cpu,
+    sink::Writer,
+    state::{Entry, LiveRows, Merge, Slot, TableIndex},
+};
+
+/// Snapshot summary: the newest commit time that the table holds.
+const NEWEST: &str = "dsql-mirror.newest-ts-ns";
+/// Snapshot summary: the table holds whole transactions up to this commit time.
+const CUT: &str = "dsql-mirror.cut-ts-ns";
+
+pub struct Table {
+    pub context: Arc<Context>,
+    pub name: TableName,
+    pub loaded: Loaded,
+    pub loaded_at: Instant,
+    pub files: Files,
+    pub layout: Arc<Layout>,
+    pub inventory: Inventory,
+    pub upkeep: Upkeep,
+    /// Our entries of the last summary, which claims and compactions carry on.
+    notes: HashMap<String, String>,
+}
+
+impl Table {
+    pub async fn open(context: Arc<Context>, index: &mut TableIndex, writer: &Writer) -> Result<Self> {
+        let (schema, catalog) = (index.table.clone(), &context.catalog);
+        let loaded = match catalog.load(&schema.target).await? {
+            Some(loaded) => loaded,
+            None => {
+                writer.lease.confirm().await?;
+                catalog.create(&schema.target, layout::new_table(&schema, &writer.mirror)?).await?;
+                catalog
+                    .load(&schema.target)
+                    .await?
+                    .context("the catalog lacks the table that it just created")?
+            }
+        };
+        let files = Files::of(&loaded, &context.aws).await?;
+        let inventory = Inventory::load(&files, &loaded.metadata, &Inventory::default()).await?;
+        let evolve = || layout::evolve(&schema, &loaded, &writer.mirror, !inventory.data.is_empty(), false);
+        let evolved =
+            layout::evolve(&schema, &loaded, &writer.mirror, !inventory.data.is_empty(), true)?.build()?;
+        let (builder, layout) =
+            (evolve()?, Arc::new(Layout::new(&schema, evolved.metadata.current_schema())?));
+        let (name, notes, upkeep) = (schema.target.clone(), last_notes(&loaded.metadata), Upkeep::default());
+        let mut table = Self {
+            context,
+            name,
+            loaded,
+            loaded_at: Instant::now(),
+            files,
+            layout,
+            inventory,
+            upkeep,
+            notes,
+        };
+        // The claim: a new snapshot, on which no earlier writer's commit was planned.
+        table.publish(table.draft(writer), Operation::Append, builder, writer).await?;
+        table.layout = Arc::new(Layout::new(&schema, table.loaded.metadata.current_schema())?);
+
+        index.keys.reserve(table.inventory.data.values().map(|data| data.live_rows() as usize).sum());
+        let mut groups = table.keys_of(table.inventory.data.clone().into_iter().collect(), writer.seed);
+        while let Some(group) = groups.try_next().await? {
+            cpu::in_place(|| group.iter().try_for_each(|rows| index.load(rows)))?;
+        }
+        Ok(table)
+    }
+
+    fn keys_of(
+        &self,
+        data: Vec<(FileId, Arc<Data>)>,
+        seed: KeySeed,
+    ) -> BoxStream<'static, Result<Vec<LiveRows>>> {
+        let groups = read::live_rows(self.files.clone(), data, self.layout.key.clone(), move |live: Live| {
+            let (keys, versions) = identities(&live.rows, seed);
+            let entries = versions
+                .zip(&live.positions)
+                .map(|(version, &row)| Entry { version, slot: live.file.slot(row) });
+            Ok(LiveRows { keys, entries: entries.collect() })
+        });
+        Box::pin(groups.try_buffered(cpu::cores() + 1))
+    }
+
+    /// Loads the table. Returns whether someone else has moved rows, which the index then follows.
+    pub async fn refresh(&mut self, index: &mut TableIndex, writer: &Writer) -> Result<bool> {
+        let loaded = self.context.catalog.load(&self.name).await?;
+        let shape = |table: &TableMetadata| (table.uuid(), table.current_schema_id());
+        let Some(loaded) = loaded.filter(|loaded| shape(&loaded.metadata) == shape(&self.loaded.metadata))
+        else {
+            index.is_current = false;
+            bail!("the table was dropped or altered, and will be read again");
+        };
+        self.files.renew(&loaded.storage);
+        let has_moved = loaded.metadata.current_snapshot_id() != self.loaded.metadata.current_snapshot_id();
+        if has_moved {
+            writer.lease.confirm().await?;
+            self.upkeep.abandon_compaction();
+            index.is_current = false;
+            let inventory = Inventory::load(&self.files, &loaded.metadata, &self.inventory).await?;
+            if !self.follow(&inventory, index, writer.seed).await? {
+                bail!(
+                    "a commit that this worker did not expect has changed the table, which will be read again"
+                );
+            }
+            tracing::info!(table = %self.name, "followed another writer's commit");
+            (self.inventory, index.is_current) = (inventory, true);
+        }
+        (self.loaded, self.loaded_at) = (loaded, Instant::now());
+        Ok(has_moved)
+    }
+
+    /// Points the index at the files of `next`, if they hold exactly the rows that ours did.
+    async fn follow(&self, next: &Inventory, index: &mut TableIndex, seed: KeySeed) -> Result<bool> {
+        let (mut removed, mut unplaced) = (BTreeSet::new(), 0);
+        for (id, data) in &self.inventory.data {
+            match next.data.get(id) {
+                Some(now) if now.deleted == data.deleted => {}
+                Some(_) => return Ok(false),
+                None => {
+                    removed.insert(*id);
+                    unplaced += data.live_rows();
+                }
+            }
+        }
+        let added = next.data.clone().into_iter().filter(|(id, _)| !self.inventory.data.contains_key(id));
+        let mut groups = self.keys_of(added.collect(), seed);
+        while let Some(group) = groups.try_next().await? {
+            for LiveRows { keys, entries } in group {
+                let was_removed = |(old, new): (Option<Entry>, &Entry)| {
+                    old.is_some_and(|old| {
+                        old.version == new.version
+                            && old.is_live()
+                            && removed.contains(&FileId::of(old.slot).0)
+                    })
+                };
+                let is_distinct = keys.iter().collect::<BTreeSet<_>>().len() == keys.len();
+                if !is_distinct || !index.keys.get_all(&keys)?.into_iter().zip(&entries).all(was_removed) {
+                    return Ok(false);
+                }
+                unplaced -= keys.len() as u64;
+                index.keys.put_all(keys.into_iter().zip(entries))?;
+            }
+        }
+        Ok(unplaced == 0)
+    }
+
+    pub async fn commit(
+        &mut self,
+        merge: &Merge,
+        index: &mut TableIndex,
+        writer: &Writer,
+        cut: Option<Version>,
+    ) -> Result<()> {
+        if !merge.changes_rows() {
+            return Ok(index.apply(merge, std::iter::empty())?);
+        }
+        let replaced = match self.refresh(index, writer).await? {
+            true => index.keys.get_all(&merge.winners.iter().map(|winner| winner.key).collect::<Vec<_>>())?,
+            false => merge.winners.iter().map(|winner| winner.replaces).collect(),
+        };
+        let (deleted, rows) = cpu::in_place(|| {
+            let rows: Result<Vec<_>> =
+                merge.rows_of(merge.upserts()).iter().map(|rows| self.layout.widen(rows)).collect();
+            (by_file(replaced.into_iter().flatten().filter(Entry::is_live).map(|entry| entry.slot)), rows)
+        });
+        let (rows, mut draft, spec) =
+            (rows?, self.draft(writer), self.loaded.metadata.default_partition_spec().clone());
+        let operation = match (rows.is_empty(), deleted.is_empty()) {
+            (true, _) => Operation::Delete,
+            (_, true) => Operation::Append,
+            _ => Operation::Overwrite,
+        };
+        let (written, changed) = futures::try_join!(
+            write::data_files(&self.files, &draft.names, &self.layout, &spec, rows),
+            draft.deleting(deleted, draft.now.timestamp()),
+        )?;
+        draft.replace(changed);
+        let mut slots = vec![Slot::default(); written.iter().map(|file| file.rows.len()).sum()];
+        for write::Written { file, rows } in written {
+            let id = draft.add(file, spec.spec_id());
+            (0..).zip(rows).for_each(|(position, row)| slots[row as usize] = id.slot(position));
+        }
+        let notes = [(NEWEST, Some(merge.newest)), (CUT, cut)].into_iter();
+        let notes =
+            notes.filter_map(|(name, version)| Some((name.to_owned(), version?.0.to_string()))).collect();
+        let former = std::mem::replace(&mut self.notes, notes);
+        self.publish(draft, operation, self.builder(), writer).await.inspect_err(|_| self.notes = former)?;
+        Ok(cpu::in_place(|| index.apply(merge, slots.into_iter()))?)
+    }
+
+    pub fn names(&self, writer: &Writer) -> Names {
+        let metadata = &self.loaded.metadata;
+        let written = (writer.epoch, metadata.next_sequence_number());
+        Names { table_location: metadata.location().into(), mirror: writer.mirror.clone(), written }
+    }
+
+    pub fn draft(&self, writer: &Writer) -> Draft {
+        let (base, now) = (self.loaded.metadata.clone(), self.context.clock.now());
+        Draft::new(self.files.clone(), self.names(writer), base, self.inventory.clone(), now)
+    }
+
+    pub fn builder(&self) -> TableMetadataBuilder {
+        TableMetadata::clone(&self.loaded.metadata).into_builder(self.loaded.location.clone())
+    }
+
+    /// After an error no file is deleted: the commit may have named it.
+    pub async fn publish(
+        &mut self,
+        mut draft: Draft,
+        operation: Operation,
+        builder: TableMetadataBuilder,
+        writer: &Writer,
+    ) -> Result<()> {
+        let snapshot = draft.finish(operation, &self.layout.schema, self.notes.clone()).await?;
+        let next = builder.set_branch_snapshot(snapshot, MAIN_BRANCH)?.build()?;
+        writer.lease.confirm().await?;
+        let catalog = &self.context.catalog;
+        let is_ours = |loaded: &Loaded| loaded.metadata.current_snapshot_id() == Some(draft.id);
+        self.loaded = match catalog.swap(&self.name, &self.loaded, next).await {
+            Ok(loaded) if is_ours(&loaded) => loaded,
+            Ok(_) => bail!("the catalog accepted the commit, and then showed another"),
+            // Perhaps only the reply was lost. If it lands later, the next refresh finds it.
+            Err(error) => catalog.load(&self.name).await.ok().flatten().filter(is_ours).ok_or(error)?,
+        };
+        self.inventory = draft.inventory;
+        self.upkeep.table_changed();
+        Ok(())
+    }
+}
+
+/// The keys and versions of rows that hold the key columns and then the version.
+pub fn identities(rows: &RecordBatch, seed: KeySeed) -> (Vec<Key>, impl Iterator<Item = Version>) {
+    let (versions, key) = rows.columns().split_last().expect("there is a version column");
+    (seed.keys(key), versions.as_primitive::<Int64Type>().iter().map(|nanos| Version(nanos.unwrap_or(0))))
+}
+
+pub fn by_file(slots: impl Iterator<Item = Slot>) -> BTreeMap<FileId, RoaringBitmap> {
+    let mut slots: Vec<_> = slots.map(|slot| slot.0).collect();
+    slots.sort_unstable();
+    let files = slots.chunk_by(|a, b| FileId::of(Slot(*a)).0 == FileId::of(Slot(*b)).0);
+    files
+        .map(|run| (FileId::of(Slot(run[0])).0, run.iter().map(|&slot| FileId::of(Slot(slot)).1).collect()))
+        .collect()
+}
+
+fn last_notes(metadata: &TableMetadata) -> HashMap<String, String> {
+    let ancestors = std::iter::successors(metadata.current_snapshot(), |s| {
+        metadata.snapshot_by_id(s.parent_snapshot_id()?)
+    });
+    let mut summaries = ancestors.map(|snapshot| &snapshot.summary().additional_properties);
+    let mut notes = summaries.find(|summary| summary.contains_key(NEWEST)).cloned().unwrap_or_default();
+    notes.retain(|name, _| [NEWEST, CUT].contains(&name.as_str()));
+    notes
+}

@@ -1,0 +1,164 @@
+//! A folder or S3 prefix of JSON lines, read as one shard in name order.
+
+mod lines;
+
+use std::{
+    collections::BTreeSet,
+    io::{self, Read},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use lines::{Input, Lines};
+use object_store::{GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt};
+use tokio::{sync::mpsc::Sender, task::spawn_blocking, time::Instant};
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+pub use lines::records_of;
+
+use super::{Event, Page, Reach, Resume, Source};
+use crate::{
+    model::{Clock, FilePosition, Position, Positions, Stop},
+    observe::{Board, Trouble},
+    platform::{aws::Aws, backoff, objects::Location},
+};
+
+const SHARD: &str = "files";
+
+pub struct Files {
+    objects: Arc<dyn ObjectStore>,
+    look_every: Duration,
+    clock: Clock,
+    board: Arc<Board>,
+}
+
+impl Files {
+    pub async fn open(location: &Location, aws: &Aws, clock: Clock, board: Arc<Board>) -> Result<Self> {
+        let look_every = match location {
+            Location::Folder(path) => {
+                ensure!(path.is_dir(), Stop::Usage(format!("source.path: {location} is not a folder")));
+                Duration::from_millis(200)
+            }
+            Location::S3 { .. } => Duration::from_secs(5),
+        };
+        Ok(Self { objects: location.open(aws).await?, look_every, clock, board })
+    }
+
+    /// Hidden files and folders are editors' and copiers' own.
+    pub async fn list(&self) -> Result<Vec<ObjectMeta>> {
+        let mut files: Vec<_> =
+            self.objects.list(None).try_collect().await.context("cannot list source.path")?;
+        files.retain(|file| !file.location.parts().any(|part| part.as_ref().starts_with('.')));
+        files.sort_by(|a, b| a.location.cmp(&b.location));
+        Ok(files)
+    }
+
+    /// Reads what is new, and returns how long listing took.
+    async fn catch_up(&self, from: &mut Resume, out: &Sender<Event>) -> Result<Duration> {
+        let (listed_at, began) = (self.clock.now(), Instant::now());
+        let files = self.list().await?;
+        let listing = began.elapsed();
+        for file in
+            files.iter().filter(|file| from.start.time().is_none_or(|start| file.last_modified >= start))
+        {
+            let position = match from.positions.get(file.location.as_ref()) {
+                Some(Position::File(position)) => position.clone(),
+                _ => FilePosition::default(),
+            };
+            if position.read_whole != Some((file.size, file.last_modified)) {
+                let read =
+                    self.read_file(file, position, from.max_page_records, &mut from.positions, out).await;
+                read.with_context(|| format!("cannot read {}", file.location))?;
+            }
+        }
+        let listed: BTreeSet<&str> = files.iter().map(|file| file.location.as_ref()).collect();
+        let gone = from.positions.extract_if(.., |name, _| !listed.contains(name.as_str()));
+        let positions = gone.map(|(name, _)| (name, Position::Gone)).collect();
+        let unfinished =
+            from.positions.iter().find(|(_, p)| matches!(p, Position::File(file) if file.unfinished));
+        self.board.set_trouble(
+            "unfinished_file",
+            unfinished.map(|(name, _)| {
+                Trouble::warning(
+                    format!("{name} ends partway through a record, which is left unread"),
+                    "It is read once it is complete. If the file was cut off, mend it or end it with a newline.",
+                )
+            }),
+        );
+        let shards = vec![(SHARD.into(), Reach::CaughtUp(listed_at))];
+        out.send(Event::Page(Page { positions, shards, ..Page::default() })).await?;
+        Ok(listing)
+    }
+
+    async fn read_file(
+        &self,
+        file: &ObjectMeta,
+        mut position: FilePosition,
+        max_records: usize,
+        positions: &mut Positions,
+        out: &Sender<Event>,
+    ) -> Result<()> {
+        // A file that changed without growing was edited. Reading it again is always safe.
+        if position.read_whole.take().is_some_and(|(size, _)| file.size <= size) {
+            position = FilePosition::default();
+        }
+        let mut lines = loop {
+            let (input, from) = (self.input(file).await?, std::mem::take(&mut position));
+            if let Some(lines) = spawn_blocking(move || Lines::resume(input, from)).await?? {
+                break lines;
+            }
+        };
+        let name = file.location.to_string();
+        while !lines.is_at_end() {
+            let (returned, pages) =
+                spawn_blocking(move || lines.next_pages(max_records).map(|pages| (lines, pages))).await??;
+            lines = returned;
+            let last = pages.len() - 1;
+            for (at, (records, mut position)) in pages.into_iter().enumerate() {
+                position.read_whole =
+                    (at == last && lines.is_at_end()).then_some((file.size, file.last_modified));
+                let moved = (name.clone(), Position::File(position));
+                positions.extend([moved.clone()]);
+                let shards = vec![(SHARD.into(), Reach::Behind(None))];
+                out.send(Event::Page(Page { name: name.clone(), records, positions: vec![moved], shards }))
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn input(&self, file: &ObjectMeta) -> Result<Input> {
+        Ok(match self.objects.get(&file.location).await?.payload {
+            GetResultPayload::File(file, _) => Input::File(file),
+            GetResultPayload::Stream(stream) => {
+                // Marked as another kind, or a dropped connection would pass for the file's end.
+                let reader = SyncIoBridge::new(StreamReader::new(stream.map_err(io::Error::other)));
+                Input::Stream(Box::new(reader) as Box<dyn Read + Send>)
+            }
+        })
+    }
+}
+
+#[async_trait]
+impl Source for Files {
+    async fn read(&self, mut from: Resume, out: Sender<Event>) -> Result<()> {
+        let mut delays = backoff().take(6);
+        loop {
+            match self.catch_up(&mut from, &out).await {
+                Ok(listing) => {
+                    delays = backoff().take(6);
+                    tokio::time::sleep(self.look_every.max(listing * 10)).await;
+                }
+                // A file may vanish, or a download time out while the sink holds us back.
+                Err(error) => {
+                    let Some(delay) = delays.next() else { return Err(error) };
+                    tracing::warn!("{error:#}; trying again");
+                    tokio::time::sleep(delay).await;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Reading a shard with GetRecords.
+
+use std::time::Duration;
+
+use aws_sdk_kinesis::{operation::get_records::GetRecordsOutput, types::StartingPosition};
+use tokio::time::Instant;
+
+use super::shard::{Break, Reader};
+use crate::platform::{back_off, backoff};
+
+/// A shard allows five calls a second, shared by all its pollers.
+const BUSY_PACE: Duration = Duration::from_millis(220);
+const IDLE_PACE: Duration = Duration::from_millis(500);
+/// A shard serves 2 MiB a second, so larger replies would only cost memory.
+const REPLY_BYTES: usize = 1 << 20;
+const LARGEST_REPLY_BYTES: usize = 10 << 20;
+/// A reply is in memory as base64 and decoded at once.
+const MEMORY_PER_BYTE: usize = 3;
+
+impl Reader {
+    /// Reads to the shard's end, and returns its children.
+    pub async fn poll(&mut self) -> Result<Vec<String>, Break> {
+        let opening = self.opening().await?;
+        let Some(mut iterator) = self.iterator(opening).await? else { return Ok(Vec::new()) };
+        let (shared, mut limit, mut expected_bytes) = (self.shared.clone(), 1000, LARGEST_REPLY_BYTES);
+        let mut was_trimmable = self.may_be_trimmed();
+        loop {
+            let reserve = (expected_bytes * MEMORY_PER_BYTE).min(shared.fetch_bytes);
+            let memory = shared.fetching.acquire_many(reserve as u32).await;
+            // Reading past retention raises no error, so ask again whenever we have slipped past it.
+            if !std::mem::replace(&mut was_trimmable, self.may_be_trimmed()) && was_trimmable {
+                return Err(Break::Reopen);
+            }
+            let (asked_at, began) = (shared.clock.now(), Instant::now());
+            let reply = self.get_records(&iterator, limit).await?;
+            let (count, bytes) =
+                (reply.records.len(), reply.records.iter().map(|r| r.data.as_ref().len()).sum::<usize>());
+            if let Some(fitting) = (REPLY_BYTES * count).checked_div(bytes) {
+                limit = fitting.clamp(10, 10_000) as i32;
+            }
+            expected_bytes = bytes.max(REPLY_BYTES);
+            // A closed shard is not caught up: its children hold what follows.
+            let behind = reply.millis_behind_latest.filter(|_| reply.next_shard_iterator.is_some());
+            self.deliver(reply.records, behind, asked_at).await?;
+            drop(memory);
+            match reply.next_shard_iterator {
+                Some(next) => iterator = next,
+                None => {
+                    return Ok(reply.child_shards.into_iter().flatten().map(|child| child.shard_id).collect());
+                }
+            }
+            tokio::time::sleep_until(
+                began + if count == 0 && behind == Some(0) { IDLE_PACE } else { BUSY_PACE },
+            )
+            .await;
+        }
+    }
+
+    pub async fn iterator(&self, at: StartingPosition) -> Result<Option<String>, Break> {
+        let request =
+            self.shared.client.get_shard_iterator().stream_arn(&self.shared.stream_arn).shard_id(&self.id);
+        let request = request.shard_iterator_type(at.r#type).set_starting_sequence_number(at.sequence_number);
+        let reply = request.set_timestamp(at.timestamp).send().await;
+        Ok(reply.map_err(|error| Break::of("GetShardIterator", error))?.shard_iterator)
+    }
+
+    pub async fn get_records(&self, iterator: &str, limit: i32) -> Result<GetRecordsOutput, Break> {
+        let mut delays = backoff();
+        loop {
+            let request = self.shared.client.get_records().stream_arn(&self.shared.stream_arn);
+            match request
+                .shard_iterator(iterator)
+                .limit(limit)
+                .send()
+                .await
+                .map_err(|e| Break::of("GetRecords", e))
+            {
+                Err(Break::Throttled) => self.shared.board.metrics.source_throttles.inc(),
+                outcome => return outcome,
+            }
+            back_off(&mut delays).await;
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! A map from key to version and slot that stays within a memory budget.
+//!
+//! It is split by the key's first bits. Each part is a hash table; when one may not grow, it is
+//! merged into that part's sorted file on local disk and emptied. It is a cache, so nothing is synced.
+
+use std::{
+    io,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use hashbrown::HashTable;
+
+use super::spill::Run;
+use crate::model::{Key, Version};
+
+const PART_BITS: u32 = 4;
+/// Below this a part grows whatever the budget, since spilling it would free nothing.
+const SMALL_PART: usize = 512;
+
+/// Where a row is. Only the sink interprets it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Slot(pub u64);
+
+impl Slot {
+    pub const TOMBSTONE: Self = Self(u64::MAX);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Entry {
+    pub version: Version,
+    pub slot: Slot,
+}
+
+impl Entry {
+    /// Stored to remove a key, since it must also hide the key's entry on disk.
+    pub const ABSENT: Self = Self { version: Version(i64::MIN), slot: Slot::TOMBSTONE };
+
+    pub fn is_live(&self) -> bool {
+        self.slot != Slot::TOMBSTONE
+    }
+}
+
+/// Memory that all indexes share.
+pub struct Budget {
+    limit_bytes: usize,
+    used_bytes: AtomicUsize,
+    folder: PathBuf,
+}
+
+impl Budget {
+    pub fn new(limit_bytes: usize, folder: PathBuf) -> Arc<Self> {
+        Arc::new(Self { limit_bytes, used_bytes: AtomicUsize::new(0), folder })
+    }
+}
+
+pub struct Index {
+    parts: Vec<Part>,
+    budget: Arc<Budget>,
+}
+
+#[derive(Default)]
+struct Part {
+    recent: HashTable<(Key, Entry)>,
+    spilled: Option<Run>,
+    charged_bytes: usize,
+}
+
+fn part_of(key: Key) -> usize {
+    (key.0 >> (64 - PART_BITS)) as usize
+}
+
+impl Index {
+    pub fn new(budget: &Arc<Budget>) -> Self {
+        Self { parts: (0..1 << PART_BITS).map(|_| Part::default()).collect(), budget: budget.clone() }
+    }
+
+    pub fn budget(&self) -> Arc<Budget> {
+        self.budget.clone()
+    }
+
+    /// Makes room for this many keys at once, as far as the budget allows.
+    pub fn reserve(&mut self, keys: usize) {
+        let per_part = keys >> PART_BITS;
+        while self.parts[0].recent.capacity() < per_part && self.budget.has_room(self.charged_bytes()) {
+            self.parts.iter_mut().for_each(|part| part.grow(&self.budget));
+        }
+    }
+
+    fn charged_bytes(&self) -> usize {
+        self.parts.iter().map(|part| part.charged_bytes).sum()
+    }
+
+    pub fn get_all(&self, keys: &[Key]) -> io::Result<Vec<Option<Entry>>> {
+        let mut on_disk = vec![Vec::new(); self.parts.len()];
+        let mut found = Vec::with_capacity(keys.len());
+        for (at, &key) in keys.iter().enumerate() {
+            let part = &self.parts[part_of(key)];
+            let entry = part.recent.find(key.1, |item| item.0 == key).map(|item| item.1);
+            if entry.is_none() && part.spilled.is_some() {
+                on_disk[part_of(key)].push((key, at));
+            }
+            found.push(entry.filter(|entry| *entry != Entry::ABSENT));
+        }
+        for (part, mut wanted) in self.parts.iter().zip(on_disk) {
+            if let Some(run) = &part.spilled {
+                wanted.sort_unstable_by_key(|(key, _)| key.0);
+                run.find(&wanted, &mut found).map_err(|error| self.budget.explain(error))?;
+            }
+        }
+        Ok(found)
+    }
+
+    pub fn put_all(&mut self, entries: impl IntoIterator<Item = (Key, Entry)>) -> io::Result<()> {
+        for (key, entry) in entries {
+            let part = &mut self.parts[part_of(key)];
+            if let Some(item) = part.recent.find_mut(key.1, |item| item.0 == key) {
+                item.1 = entry;
+                continue;
+            }
+            if part.recent.len() == part.recent.capacity() {
+                part.make_room(&self.budget).map_err(|error| self.budget.explain(error))?;
+            }
+            part.recent.insert_unique(key.1, (key, entry), |item| item.0.1);
+        }
+        Ok(())
+    }
+}
+
+impl Budget {
+    fn has_room(&self, bytes: usize) -> bool {
+        self.used_bytes.load(Relaxed) + bytes <= self.limit_bytes
+    }
+
+    fn explain(&self, error: io::Error) -> io::Error {
+        io::Error::other(format!(
+            "cannot keep the index in {} (limits.spill_folder): {error}",
+            self.folder.display()
+        ))
+    }
+}
+
+impl Part {
+    /// Doubles the table.
+    fn grow(&mut self, budget: &Budget) {
+        self.recent.reserve(self.recent.capacity() - self.recent.len() + 1, |item| item.0.1);
+        let grown = self.recent.allocation_size() - self.charged_bytes;
+        self.charged_bytes += grown;
+        budget.used_bytes.fetch_add(grown, Relaxed);
+    }
+
+    #[cold]
+    fn make_room(&mut self, budget: &Budget) -> io::Result<()> {
+        // A spill rewrites the whole file, so a part that others crowded out still gets a little.
+        let worth_spilling = SMALL_PART.max(self.spilled.as_ref().map_or(0, Run::len) / 64);
+        if budget.has_room(self.charged_bytes) || self.recent.len() < worth_spilling {
+            self.grow(budget);
+        } else {
+            let mut sorted: Vec<_> = self.recent.iter().copied().collect();
+            sorted.sort_unstable_by_key(|(key, _)| *key);
+            self.spilled = Some(Run::merge(self.spilled.as_ref(), &sorted, &budget.folder)?);
+            self.recent.clear();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Index {
+    fn drop(&mut self) {
+        self.budget.used_bytes.fetch_sub(self.charged_bytes(), Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::{Rng, SeedableRng, rngs::SmallRng};
+
+    use super::*;
+    use crate::model::KeySeed;
+
+    #[test]
+    fn a_spilled_index_answers_as_a_map_does_and_keeps_its_budget() {
+        let budget = Budget::new(0, std::env::temp_dir());
+        let (mut index, mut model, mut rng) =
+            (Index::new(&budget), BTreeMap::new(), SmallRng::seed_from_u64(1));
+        let keys: Vec<_> = (0..60_000u32).map(|n| KeySeed(3, 4).hash(&n.to_le_bytes())).collect();
+        for round in 0..12 {
+            for _ in 0..10_000 {
+                let key = keys[rng.random_range(0..keys.len())];
+                let entry =
+                    rng.random_bool(0.9).then(|| Entry { version: Version(round), slot: Slot(rng.random()) });
+                index.put_all([(key, entry.unwrap_or(Entry::ABSENT))]).unwrap();
+                model.insert(key, entry);
+            }
+            // Both many neighbouring keys and a few scattered ones.
+            let asked = &keys[..if round % 2 == 0 { keys.len() } else { 40 }];
+            let wanted: Vec<_> = asked.iter().map(|key| model.get(key).copied().flatten()).collect();
+            assert_eq!(index.get_all(asked).unwrap(), wanted);
+        }
+        assert!(index.parts.iter().all(|part| part.spilled.is_some()));
+        assert!(budget.used_bytes.load(Relaxed) < 600_000);
+    }
+}

@@ -1,0 +1,145 @@
+//! The right to write manifests. Each one is created only if its number is free, so a holder
+//! that has been replaced finds out the next time it writes.
+
+use std::{
+    fs::File,
+    sync::{
+        Mutex, MutexGuard,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::{Manifest, Store, manifest_path};
+use crate::model::{Clock, Stop};
+
+const RENEW_EVERY: Duration = Duration::from_secs(4);
+/// A listing of a folder is not atomic; spare manifests keep it from finding none.
+const KEPT_MANIFESTS: usize = 4;
+
+pub struct Lease {
+    pub store: Store,
+    clock: Clock,
+    /// The last manifest written, with any changes staged since.
+    manifest: Mutex<Manifest>,
+    /// Held during a write.
+    last_write: tokio::sync::Mutex<Instant>,
+    files_written: AtomicU64,
+    _alive: Option<File>,
+}
+
+impl Lease {
+    pub(super) fn new(store: Store, clock: Clock, manifest: Manifest, alive: Option<File>) -> Self {
+        let (manifest, last_write) = (manifest.into(), Instant::now().into());
+        Self { store, clock, manifest, last_write, files_written: 0.into(), _alive: alive }
+    }
+
+    /// Any change made through this is stored by the next write, which may come at any moment.
+    pub fn manifest(&self) -> MutexGuard<'_, Manifest> {
+        self.manifest.lock().expect("nothing panics while it holds the manifest")
+    }
+
+    pub async fn update(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
+        change(&mut self.manifest());
+        self.write().await
+    }
+
+    pub async fn write(&self) -> Result<()> {
+        let mut last_write = self.last_write.lock().await;
+        let number = loop {
+            let (number, bytes) = self.next_manifest()?;
+            let is_new = self.store.create(&manifest_path(number), bytes.clone()).await?;
+            let stored =
+                if is_new { Some(bytes.clone()) } else { self.store.get(&manifest_path(number)).await? };
+            let Some(stored) = stored else { bail!(Stop::Fenced) };
+            if stored != bytes && Manifest::decode(&stored)?.writer != self.manifest().writer {
+                bail!(Stop::Fenced);
+            }
+            self.manifest().number = number;
+            // Otherwise the number went to an earlier write of ours that was given up on.
+            if stored == bytes {
+                break number;
+            }
+        };
+        // The number may have been free only because a successor has collected it.
+        let numbers = self.store.manifest_numbers().await?;
+        if numbers.last() != Some(&number) {
+            bail!(Stop::Fenced);
+        }
+        *last_write = Instant::now();
+        if numbers.len() > 2 * KEPT_MANIFESTS {
+            let old = &numbers[..numbers.len() - KEPT_MANIFESTS];
+            self.store.delete(old.iter().copied().map(manifest_path).collect()).await;
+        }
+        Ok(())
+    }
+
+    fn next_manifest(&self) -> Result<(u64, Bytes)> {
+        let mut manifest = self.manifest();
+        manifest.written_at = self.clock.now();
+        manifest.number += 1;
+        let bytes = serde_json::to_vec(&*manifest);
+        manifest.number -= 1;
+        Ok((manifest.number + 1, bytes?.into()))
+    }
+
+    /// Fails with [`Stop::Fenced`] if anyone has written after us.
+    pub async fn confirm(&self) -> Result<()> {
+        let highest = self.store.manifest_numbers().await?.last().copied();
+        if highest > Some(self.manifest().number) {
+            // It may be a write of ours that is still under way.
+            let _no_write = self.last_write.lock().await;
+            if highest > Some(self.manifest().number) {
+                bail!(Stop::Fenced);
+            }
+        }
+        Ok(())
+    }
+
+    /// Renews the lease until that fails.
+    pub async fn renew(&self, before_each: impl Fn(&mut Manifest)) -> anyhow::Error {
+        loop {
+            let due = *self.last_write.lock().await + RENEW_EVERY;
+            if due > Instant::now() {
+                tokio::time::sleep_until(due).await;
+            } else if let Err(error) = self.update(&before_each).await {
+                return error;
+            }
+        }
+    }
+
+    pub async fn release(&self) -> Result<()> {
+        match self.update(|manifest| manifest.released = true).await {
+            // A standby may take over before our write is confirmed.
+            Err(error) if matches!(Stop::of(&error), Some(Stop::Fenced)) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Stores a file for a later manifest to name, and returns its name.
+    pub async fn put_file(&self, kind: &str, bytes: Bytes) -> Result<String> {
+        let name = {
+            let (manifest, count) = (self.manifest(), self.files_written.fetch_add(1, Relaxed));
+            format!("{:020}-{}-{count}.{kind}", manifest.number + 1, manifest.epoch.0)
+        };
+        self.store.put(&format!("files/{name}"), bytes).await?;
+        Ok(name)
+    }
+
+    /// Deletes files that nothing names. The caller has none in hand that it has yet to name.
+    pub async fn collect(&self) -> Result<()> {
+        let named = self.manifest().named_files();
+        // What was staged must be stored before the files that it replaced can go.
+        self.write().await?;
+        // A successor's files are numbered above any manifest of ours.
+        let bound = format!("{:020}", self.manifest().number + 1);
+        let files = self.store.list("files").await?.into_iter();
+        let garbage = files.filter(|name| *name < bound && !named.contains(name));
+        self.store.delete(garbage.map(|name| format!("files/{name}")).collect()).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! The state store: immutable files in a folder or under an S3 prefix, rooted in the
+//! highest-numbered manifest. `docs/architecture.md` has the formats.
+
+mod lease;
+pub mod ledger;
+pub mod letters;
+mod manifest;
+pub mod positions;
+mod requests;
+mod standby;
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result};
+use backon::Retryable;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+pub use lease::Lease;
+pub use manifest::{Checkpoint, Load, Manifest, Parked, Scan, StoredPiece, TableState, Wanted};
+use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, path::Path};
+pub use requests::Request;
+pub use standby::{Candidate, Standby};
+
+use crate::platform::{aws::Aws, backoff, objects::Location};
+
+#[derive(Clone)]
+pub struct Store {
+    objects: Arc<dyn ObjectStore>,
+    /// Set for a local store, where file locks show who is alive.
+    folder: Option<PathBuf>,
+}
+
+impl Store {
+    pub async fn open(location: &Location, aws: &Aws) -> Result<Self> {
+        let folder = if let Location::Folder(path) = location { Some(path.clone()) } else { None };
+        Ok(Self { objects: location.open(aws).await.context("cannot open state.url")?, folder })
+    }
+
+    pub fn over(objects: Arc<dyn ObjectStore>) -> Self {
+        Self { objects, folder: None }
+    }
+
+    /// None before the first run.
+    pub async fn manifest(&self) -> Result<Option<Manifest>> {
+        loop {
+            let Some(&number) = self.manifest_numbers().await?.last() else { return Ok(None) };
+            // It may have been collected since it was listed.
+            if let Some(bytes) = self.get(&manifest_path(number)).await? {
+                return Manifest::decode(&bytes)
+                    .with_context(|| format!("state file {}", manifest_path(number)))
+                    .map(Some);
+            }
+        }
+    }
+
+    pub async fn file(&self, name: &str) -> Result<Bytes> {
+        self.get(&format!("files/{name}"))
+            .await?
+            .with_context(|| format!("state file files/{name} is missing"))
+    }
+
+    async fn manifest_numbers(&self) -> Result<Vec<u64>> {
+        let names = self.list("manifests").await?;
+        Ok(names.iter().filter_map(|name| name.strip_suffix(".json")?.parse().ok()).collect())
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        let prefix = Path::from(folder);
+        let found: Vec<_> = patiently(|| self.objects.list(Some(&prefix)).try_collect()).await?;
+        let mut names: Vec<_> =
+            found.iter().filter_map(|file| Some(file.location.filename()?.to_owned())).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    async fn get(&self, path: &str) -> Result<Option<Bytes>> {
+        let path = Path::from(path);
+        patiently(|| async {
+            match self.objects.get(&path).await {
+                Err(Error::NotFound { .. }) => Ok(None),
+                other => other?.bytes().await.map(Some),
+            }
+        })
+        .await
+    }
+
+    async fn put(&self, path: &str, bytes: Bytes) -> Result<()> {
+        let path = Path::from(path);
+        patiently(|| self.objects.put(&path, bytes.clone().into())).await.map(drop)
+    }
+
+    /// False if the path is taken, perhaps by an attempt of ours whose reply was lost.
+    async fn create(&self, path: &str, bytes: Bytes) -> Result<bool> {
+        let path = Path::from(path);
+        patiently(|| async {
+            match self.objects.put_opts(&path, bytes.clone().into(), PutMode::Create.into()).await {
+                Err(Error::AlreadyExists { .. }) => Ok(false),
+                other => other.map(|_| true),
+            }
+        })
+        .await
+    }
+
+    /// What cannot be deleted now is found again by a later collection.
+    async fn delete(&self, paths: Vec<String>) {
+        let paths = stream::iter(paths).map(|path| Ok(Path::from(path))).boxed();
+        let outcomes: Vec<_> = self.objects.delete_stream(paths).collect().await;
+        if let Some(error) =
+            outcomes.into_iter().filter_map(Result::err).find(|e| !matches!(e, Error::NotFound { .. }))
+        {
+            tracing::warn!(%error, "cannot delete old state files");
+        }
+    }
+}
+
+fn manifest_path(number: u64) -> String {
+    format!("manifests/{number:020}.json")
+}
+
+/// Rides out a short outage. After a longer one the worker exits, which is always safe.
+async fn patiently<T, F: Future<Output = object_store::Result<T>>>(attempt: impl FnMut() -> F) -> Result<T> {
+    attempt
+        .retry(backoff().take(6))
+        .when(|error| matches!(error, Error::Generic { .. } | Error::JoinError { .. }))
+        .await
+        .map_err(|error| anyhow::anyhow!("the state store (state.url) failed: {error}"))
+}
