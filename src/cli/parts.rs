@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
     config::{Config, SinkConfig, SourceConfig},
@@ -113,16 +113,14 @@ impl Parts {
     pub async fn drive(&self, pipeline: Pipeline) -> Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let stop = pipeline.stop.clone();
-        let signals = async {
+        let (stop, board) = (pipeline.stop.clone(), self.board.clone());
+        let _signals = AbortOnDropHandle::new(tokio::spawn(async move {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
             tracing::info!("stopping");
             stop.cancel();
-        };
-        tokio::select! {
-            outcome = tokio::spawn(pipeline.run()) => outcome?,
-            ((), ()) = futures::future::join(signals, logs::show_progress(&self.board)) => Ok(()),
-        }
+        }));
+        let _progress = logs::Progress::show(board);
+        pipeline.run().await
     }
 
     /// Leaves a request for the lease holder, and serves it here if there is none. Returns once it

@@ -29,13 +29,16 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
         let until = if args.until_caught_up { Until::CaughtUp } else { Until::Stopped };
         parts.drive(parts.pipeline(tables, true, until).await?).await
     };
-    let upstream =
-        config.upstream.as_ref().map(|(cluster, stream)| upstream::watch(&parts.aws, cluster, stream, board));
+    // On threads of their own, so that they answer while the pipeline computes.
+    let (watched, aws, stream) = (board.clone(), parts.aws.clone(), config.upstream.clone());
+    tokio::spawn(async move {
+        let upstream = stream.as_ref().map(|(cluster, stream)| upstream::watch(&aws, cluster, stream, &watched));
+        join(watched.watch(), OptionFuture::from(upstream)).await
+    });
     tokio::select! {
         biased;
-        outcome = http::serve(config.listen, board.clone()) => outcome?,
+        outcome = tokio::spawn(http::serve(config.listen, board.clone())) => outcome??,
         outcome = mirror => outcome?,
-        _ = join(board.watch(), OptionFuture::from(upstream)) => {}
     }
     let status = board.status();
     tracing::info!(

@@ -34,11 +34,11 @@ impl Default for Value<'_> {
 }
 
 impl<'a> Value<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn text(&self) -> Option<Cow<'a, str>> {
         match self.shape {
             Shape::String => Some(self.raw[1..self.raw.len() - 1].into()),
-            Shape::EscapedString => serde_json::from_str::<String>(self.raw).ok().map(Cow::Owned),
+            Shape::EscapedString => unescaped(self.raw).map(Cow::Owned),
             _ => None,
         }
     }
@@ -52,6 +52,11 @@ impl<'a> Value<'a> {
     pub fn is_null(&self) -> bool {
         self.shape == Shape::Null
     }
+}
+
+#[cold]
+fn unescaped(raw: &str) -> Option<String> {
+    serde_json::from_str(raw).ok()
 }
 
 /// Reads on from "the record …".
@@ -117,7 +122,7 @@ impl<'a> Scanner<'a> {
             if scanner.peek() != b'"' {
                 return Err(scanner.error());
             }
-            let name = scanner.string()?.text().ok_or_else(|| scanner.error())?;
+            let Some(name) = scanner.string()?.text() else { return Err(scanner.error()) };
             if scanner.peek() != b':' {
                 return Err(scanner.error());
             }

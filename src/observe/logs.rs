@@ -2,11 +2,12 @@
 
 use std::{
     io::{self, IsTerminal, Write},
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use tokio::task::JoinHandle;
 use tracing_subscriber::EnvFilter;
 
 use super::Board;
@@ -30,30 +31,27 @@ pub fn start(level: &str) {
 }
 
 /// Draws until dropped.
-pub async fn show_progress(board: &Board) {
-    struct Clear;
-    impl Drop for Clear {
-        fn drop(&mut self) {
-            BAR.finish_and_clear();
-        }
+pub struct Progress(JoinHandle<()>);
+
+impl Progress {
+    pub fn show(board: Arc<Board>) -> Self {
+        Self(tokio::spawn(async move {
+            while !BAR.is_hidden() && !BAR.is_finished() {
+                let (status, read) = (board.status(), HumanCount(board.metrics.records_read.get()));
+                let scan = status.tables.iter().find_map(|table| Some(format!(", {}: {}", table.name, table.scan.as_ref()?)));
+                BAR.set_message(format!("{} | {read} records read{}", status.summary, scan.unwrap_or_default()));
+                BAR.tick();
+                tokio::time::sleep(Duration::from_millis(150)).await;
+            }
+        }))
     }
-    let _clear = Clear;
-    while !BAR.is_hidden() {
-        let (status, read) = (board.status(), board.metrics.records_read.get());
-        let scan = status
-            .tables
-            .iter()
-            .find_map(|table| Some(format!(", {}: {}", table.name, table.scan.as_ref()?)));
-        BAR.set_message(format!(
-            "{} | {} records read{}",
-            status.summary,
-            HumanCount(read),
-            scan.unwrap_or_default()
-        ));
-        BAR.tick();
-        tokio::time::sleep(Duration::from_millis(150)).await;
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.0.abort();
+        BAR.finish_and_clear();
     }
-    std::future::pending().await
 }
 
 struct AboveBar;

@@ -100,7 +100,7 @@ impl Session<'_> {
             )
             .await?;
         // A letter that was replayed and failed in the same way stays.
-        batch.letters.iter().for_each(|letter| drop(batch.receipts.replayed_letters.remove(&letter.id)));
+        batch.letters.iter().for_each(|letter| _ = batch.receipts.replayed_letters.remove(&letter.id));
         let Some(hold) = &mut self.hold else { return Ok((batch, None)) };
         let cut = hold.exchange(&mut batch, &self.progress, clock.now(), is_last);
         if let Some(cut) = cut.filter(|cut| cut.is_forced) {

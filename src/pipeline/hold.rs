@@ -128,7 +128,7 @@ impl Hold {
             match mark.record {
                 // Most transactions have one record, and need no entry unless it came in pieces.
                 Some(record) if mark.total <= 1 => {
-                    drop(self.transactions.get_mut(&id).map(|known| known.records.insert(record)))
+                    self.transactions.entry(id).and_modify(|known| _ = known.records.insert(record));
                 }
                 record => {
                     let new = || Transaction {

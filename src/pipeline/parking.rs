@@ -192,7 +192,7 @@ impl Parking {
         if completed.len() > MAX_COMPLETED {
             let mut by_age: Vec<_> = completed.iter().map(|(id, at)| (*at, id.clone())).collect();
             by_age.sort();
-            by_age[..by_age.len() - MAX_COMPLETED].iter().for_each(|(_, id)| drop(completed.remove(id)));
+            by_age[..by_age.len() - MAX_COMPLETED].iter().for_each(|(_, id)| _ = completed.remove(id));
         }
     }
 }

@@ -1,7 +1,9 @@
 # shellcheck shell=bash
 # Sourced. Installs tools into a cache outside the checkout, each once.
 
-TOOLS=${DSQL_MIRROR_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/dsql-mirror-tools}
+TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/dsql-mirror-tools
+# PostgreSQL runs as another user when the tests run as root, and that user cannot enter root's home.
+((EUID != 0)) || TOOLS=/var/cache/dsql-mirror-tools
 SERVICES=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 mkdir -p "$TOOLS"
 

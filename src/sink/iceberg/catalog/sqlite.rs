@@ -16,7 +16,7 @@ use iceberg::spec::{
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::{Catalog, Loaded, NewTable, new_location};
-use crate::{model::TableName, platform::cpu, sink::iceberg::files::Files};
+use crate::{model::TableName, sink::iceberg::files::Files};
 
 const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS iceberg_namespace_properties (
@@ -46,7 +46,7 @@ impl Sqlite {
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
         let (shared, path) = (self.connection.clone(), self.warehouse.join("catalog.db"));
-        cpu::spawn(move || {
+        tokio::task::spawn_blocking(move || {
             let mut slot = shared.lock().expect("no query panics");
             let connect = || {
                 let connection = Connection::open(&path)?;
@@ -62,7 +62,7 @@ impl Sqlite {
                 .and_then(|connection| work(&connection).inspect(|_| *slot = Some(connection)));
             outcome.with_context(|| format!("catalog {}", path.display()))
         })
-        .await
+        .await?
     }
 
     async fn write_metadata(metadata: &TableMetadata, version: u64) -> Result<String> {

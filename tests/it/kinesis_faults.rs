@@ -1,0 +1,135 @@
+//! What Kinesis does and no emulator does on demand.
+
+use std::{
+    fs,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    Project, SCHEMA, assert_mentions, eventually,
+    http::serve,
+    kinesis_stub::{Stream, now},
+    records::upsert,
+    services::Postgres,
+};
+
+const DAY: f64 = 86_400.0;
+
+fn stubbed(shards: usize) -> (Arc<Mutex<Stream>>, Project) {
+    let (stream, address) = Stream::start(shards);
+    (stream, Project::new(SCHEMA, "source = { kind = 'kinesis', stream = 's' }").env("AWS_ENDPOINT_URL", &address))
+}
+
+/// Makes it seem that the mirror last read two days ago.
+fn sleep_through_retention(project: &Project) {
+    let path = project.files_in("state/manifests").into_iter().max().unwrap();
+    let mut manifest: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    for position in manifest["checkpoint"]["positions"].as_object_mut().unwrap().values_mut().filter_map(|p| p.get_mut("shard")) {
+        position["read_to"] = json!(chrono::Utc::now() - Duration::from_secs(2 * 86_400));
+    }
+    fs::write(path, manifest.to_string()).unwrap();
+}
+
+#[test]
+fn throttling_expired_iterators_and_paged_shards_lose_nothing() {
+    let (stream, project) = stubbed(8);
+    (0..3000).for_each(|id| stream.lock().unwrap().put(id as usize % 2 * 7, &upsert(id, 10), now()));
+    let failures = ["ProvisionedThroughputExceededException", "KMSThrottlingException", "ExpiredIteratorException", "InternalFailure"];
+    stream.lock().unwrap().failures = failures.repeat(6).into();
+    project.run();
+    assert_eq!(project.status()["records"]["applied"], 3000);
+    assert_eq!(project.status()["records"]["superseded"], 0);
+}
+
+#[test]
+fn an_empty_reply_is_not_caught_up_and_long_lag_warns_of_retention() {
+    let (stream, project) = stubbed(1);
+    stream.lock().unwrap().shards[0].behind_ms = 20 * 3_600_000;
+    let mut worker = project.start_with("run --until-caught-up");
+    worker.await_log("half of the stream's retention");
+    stream.lock().unwrap().put(0, &upsert(1, 10), now());
+    stream.lock().unwrap().shards[0].behind_ms = 0;
+    assert_eq!(worker.exit_status(), Some(0));
+    assert_eq!(project.versions("t"), [(1, 10)]);
+}
+
+#[test]
+fn d2_reading_waits_while_the_sink_is_down_and_resumes_where_it_was() {
+    let (stream, project) = stubbed(64);
+    project.set("commit.max_records = 2000\nlimits.memory = '96MiB'");
+    let worker = project.start();
+    worker.await_log("opened");
+    let blocked = project.files_in("warehouse/public")[0].ancestors().nth(2).unwrap().join("data");
+    fs::write(&blocked, "").unwrap();
+    let mut full = stream.lock().unwrap();
+    (0..64_000).for_each(|id| full.put(id as usize % 64, &upsert(id, 10), now()));
+    drop(full);
+    eventually("it has failed for a while", || worker.metric("commit_failures_total") >= Some(6.0));
+    assert!(stream.lock().unwrap().records_served < 20_000, "it read on without bound");
+    stream.lock().unwrap().failures = ["ExpiredIteratorException"; 64].into();
+    fs::remove_file(blocked).unwrap();
+    eventually("it has drained", || worker.status()["records"]["applied"] == 64_000);
+    assert!(worker.status()["commits"].as_u64() >= Some(32));
+    assert_eq!(worker.status()["records"]["superseded"], 0);
+}
+
+#[test]
+fn d3_a_shard_that_was_idle_past_retention_raises_no_alarm() {
+    let (stream, project) = stubbed(1);
+    stream.lock().unwrap().put(0, &upsert(1, 10), now() - 3.0 * DAY);
+    project.run();
+    stream.lock().unwrap().shards[0].trimmed = 1;
+    stream.lock().unwrap().put(0, &upsert(2, 10), now());
+    project.run();
+    assert_eq!(project.versions("t").len(), 2);
+}
+
+#[test]
+fn d3_trimmed_records_are_a_gap_that_a_database_repairs() {
+    let (stream, project) = stubbed(1);
+    let source = Postgres::new(&format!("{SCHEMA} INSERT INTO t VALUES (2, 'lost')"));
+    stream.lock().unwrap().put(0, &upsert(1, 10), now());
+    project.run();
+    sleep_through_retention(&project);
+    // Past retention, but Kinesis has not got round to trimming.
+    project.run();
+    sleep_through_retention(&project);
+    stream.lock().unwrap().put(0, &upsert(2, 20), now());
+    stream.lock().unwrap().shards[0].trimmed = 2;
+    for _ in 0..2 {
+        assert_mentions(&project.exits(3, "run --until-caught-up"), &["records are lost", "shardId-0", "checkpoint reset"]);
+    }
+    project.set(&format!("database.url = '{}'", source.0));
+    project.exits(0, "backfill --skip");
+    assert_mentions(&project.run(), &["records are lost"]);
+    assert_eq!(project.versions("t"), [(2, 10)]);
+}
+
+#[test]
+fn d5_a_recreated_stream_is_refused_until_the_checkpoint_is_reset() {
+    let (stream, project) = stubbed(1);
+    stream.lock().unwrap().put(0, &upsert(1, 10), now());
+    project.run();
+    *stream.lock().unwrap() = Stream { shards: vec![Default::default()], created: now(), ..Stream::default() };
+    stream.lock().unwrap().put(0, &upsert(2, 20), now());
+    assert_mentions(&project.exits(3, "run --until-caught-up"), &["deleted and recreated"]);
+    project.exits(0, "checkpoint reset");
+    project.run();
+    assert_eq!(project.versions("t").len(), 2);
+}
+
+#[test]
+fn an_impaired_dsql_stream_does_not_pass_for_caught_up() {
+    let dsql = serve(|request| {
+        assert_eq!(request.path, "/stream/c1/s1");
+        (200, json!({"status": "IMPAIRED", "statusReason": {"error": "KINESIS_THROUGHPUT_EXCEEDED", "updatedAt": 0}}).to_string())
+    });
+    let project = Project::new(SCHEMA, "source = { dsql_cluster = 'c1', dsql_stream = 's1' }").env("AWS_ENDPOINT_URL", &dsql);
+    let worker = project.start();
+    eventually("it is reported", || worker.status()["healthy"] == false);
+    assert_eq!(worker.metric("upstream_active{stream=\"s1\"}"), Some(0.0));
+    assert_mentions(&project.exits(1, "check"), &["IMPAIRED", "KINESIS_THROUGHPUT_EXCEEDED"]);
+}

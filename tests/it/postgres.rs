@@ -1,0 +1,49 @@
+//! What is particular to the PostgreSQL sink.
+
+use crate::support::{
+    Project, SCHEMA, assert_mentions, eventually,
+    records::{change, upsert},
+    services::Postgres,
+};
+
+#[test]
+fn f2_f3_key_only_tables_work_and_no_other_constraint_is_copied() {
+    let sink = Postgres::new("");
+    let schema = r#"CREATE TABLE "A; B"."Links" (a int, "B" text, PRIMARY KEY (a, "B")); CREATE TABLE t (id int PRIMARY KEY, note text UNIQUE NOT NULL)"#;
+    let project = Project::new(schema, &(sink.as_sink() + "commit.max_records = 1"));
+    let link = |op, version, a: i32| change(op, "A; B.Links", version, &format!(r#"{{"a":{a},"B":"x"}}"#));
+    let note = |version, id: i32, note: &str| change("u", "t", version, &format!(r#"{{"id":{id},"note":"{note}"}}"#));
+    project.mirror(&[link("c", 1, 1), link("c", 1, 2), link("u", 2, 1), link("d", 2, 2), note(1, 1, "moves"), note(3, 2, "moves"), note(2, 1, "other")]);
+    assert_eq!(sink.sql(r#"TABLE "A; B"."Links"; SELECT id, note FROM t ORDER BY id"#), "1|x|2|\n1|other\n2|moves");
+}
+
+#[test]
+fn values_that_postgresql_refuses_are_rescued_and_such_keys_are_dead_letters() {
+    let sink = Postgres::new("");
+    let project = Project::new("CREATE TABLE t (id varchar(3) PRIMARY KEY, a text, b varchar(2), c jsonb, d smallint, e inet)", &sink.as_sink());
+    project.mirror(&[
+        change("c", "t", 1, r#"{"id":"bad","a":"x\u0000y","b":"long","c":"{","d":70000,"e":"nowhere"}"#),
+        change("c", "t", 1, r#"{"id":"ok","a":"x","b":"ab","c":"{}","d":7,"e":"::1"}"#),
+        change("c", "t", 1, r#"{"id":"\u0000"}"#),
+        change("c", "t", 1, r#"{"id":"okay"}"#),
+    ]);
+    let rescued = r#"{"a":"x\u0000y","b":"long","c":"{","d":70000,"e":"nowhere"}"#;
+    assert_eq!(sink.sql("SELECT * FROM t ORDER BY id"), format!("bad||||||1|{rescued}\nok|x|ab|{{}}|7|::1|1|"));
+    assert_eq!(project.letters().len(), 2);
+}
+
+#[test]
+fn it_reconnects_and_notices_an_edit() {
+    let sink = Postgres::new("");
+    let project = Project::new(SCHEMA, &sink.as_sink());
+    let mut worker = project.start();
+    for id in 1..=2 {
+        project.feed(&[upsert(id, 10)]);
+        eventually("the row is in", || worker.status()["records"]["applied"] == id);
+        sink.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()");
+    }
+    sink.sql("DELETE FROM t WHERE id = 1");
+    project.feed(&[upsert(1, 20)]);
+    assert_eq!(worker.exit_status(), Some(3));
+    assert_mentions(&worker.log(), &["edited"]);
+}

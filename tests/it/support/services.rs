@@ -1,0 +1,123 @@
+//! The services that `tests/run` starts. Each test makes resources of its own in them.
+
+use std::{
+    io::Write,
+    process::{Command, Stdio},
+};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use serde_json::{Value, json};
+
+use super::{Project, eventually, http::request};
+
+pub fn service(name: &str) -> String {
+    std::env::var(format!("TEST_{name}")).expect("this test needs its services; run it with tests/run")
+}
+
+pub fn unique() -> String {
+    format!("x{:012x}", rand::random::<u64>() >> 16)
+}
+
+/// The emulators read the service from this header, and check no signature.
+pub fn call(name: &str, method: &str, url: &str, target: &str, body: &str) -> (u16, String) {
+    let signature = format!("AWS4-HMAC-SHA256 Credential=test/20260101/us-east-1/{name}/aws4_request, SignedHeaders=host, Signature=0");
+    let mut headers = vec![("authorization", &*signature)];
+    if !target.is_empty() {
+        headers.extend([("x-amz-target", target), ("content-type", "application/x-amz-json-1.1")]);
+    }
+    request(method, url, &headers, body.into())
+}
+
+pub fn aws(name: &str, target: &str, body: Value) -> Value {
+    let (status, reply) = call(name, "POST", &service("LOCALSTACK"), target, &body.to_string());
+    assert_eq!(status, 200, "{target}: {reply}");
+    serde_json::from_str(&reply).unwrap_or_default()
+}
+
+pub fn s3(method: &str, path: &str, body: &str) -> String {
+    let (status, reply) = call("s3", method, &format!("{}/{path}", service("LOCALSTACK")), "", body);
+    assert_eq!(status, 200, "{path}: {reply}");
+    reply
+}
+
+pub fn bucket() -> String {
+    let name = unique();
+    s3("PUT", &name, "");
+    name
+}
+
+pub fn objects(bucket: &str) -> Vec<String> {
+    s3("GET", bucket, "").split("<Key>").skip(1).map(|rest| rest.split('<').next().unwrap().into()).collect()
+}
+
+pub struct Kinesis(pub String);
+
+impl Kinesis {
+    pub fn new(shards: u32) -> Self {
+        let stream = Self(unique());
+        stream.change("CreateStream", json!({"ShardCount": shards}));
+        stream
+    }
+
+    pub fn call(&self, operation: &str, mut body: Value) -> Value {
+        body["StreamName"] = self.0.clone().into();
+        aws("kinesis", &format!("Kinesis_20131202.{operation}"), body)
+    }
+
+    pub fn change(&self, operation: &str, body: Value) {
+        self.call(operation, body);
+        eventually("the stream is active", || self.call("DescribeStreamSummary", json!({}))["StreamDescriptionSummary"]["StreamStatus"] == "ACTIVE");
+    }
+
+    pub fn put(&self, records: &[String]) {
+        for records in records.chunks(400) {
+            let records: Vec<_> = records.iter().map(|record| json!({"Data": STANDARD.encode(record), "PartitionKey": unique()})).collect();
+            assert_eq!(self.call("PutRecords", json!({"Records": records}))["FailedRecordCount"], 0);
+        }
+    }
+
+    pub fn settings(&self) -> String {
+        format!("source = {{ kind = 'kinesis', stream = '{}' }}\n", self.0)
+    }
+}
+
+pub struct Postgres(pub String);
+
+impl Postgres {
+    pub fn new(setup: &str) -> Self {
+        let name = unique();
+        Self(format!("{}/postgres", service("POSTGRES"))).sql(&format!("CREATE DATABASE {name}"));
+        let database = Self(format!("{}/{name}", service("POSTGRES")));
+        database.sql(setup);
+        database
+    }
+
+    #[track_caller]
+    pub fn sql(&self, script: &str) -> String {
+        let mut psql = Command::new("psql");
+        psql.args([&self.0, "-XAtq", "-v", "ON_ERROR_STOP=1"]).env("PGTZ", "UTC").stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = psql.spawn().unwrap();
+        child.stdin.take().unwrap().write_all(script.as_bytes()).unwrap();
+        let output = child.wait_with_output().unwrap();
+        assert!(output.status.success(), "{script}");
+        String::from_utf8(output.stdout).unwrap().trim_end().into()
+    }
+
+    pub fn as_sink(&self) -> String {
+        format!("sink = {{ kind = 'postgres', url = '{}' }}\n", self.0)
+    }
+}
+
+/// A new table bucket in the REST catalog, reached as `catalog` at `url` or directly.
+pub fn in_rest_catalog(project: Project, catalog: &str, url: Option<&str>) -> Project {
+    let (name, server) = (unique(), service("MINISTACK"));
+    let (_, reply) = call("s3tables", "PUT", &format!("{server}/buckets"), "", &json!({"name": name}).to_string());
+    let arn = serde_json::from_str::<Value>(&reply).unwrap()["arn"].as_str().unwrap().to_owned();
+    project.set(&format!("sink = {{ catalog = '{catalog}', warehouse = '{arn}', url = '{}/iceberg' }}", url.unwrap_or(&server)));
+    let mut project = project.env("AWS_ENDPOINT_URL", &server);
+    project.catalog = json!({
+        "type": "rest", "uri": format!("{server}/iceberg"), "warehouse": arn, "s3.endpoint": server,
+        "s3.region": "us-east-1", "s3.access-key-id": "test", "s3.secret-access-key": "test",
+    });
+    project
+}

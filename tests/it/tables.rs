@@ -1,0 +1,126 @@
+//! Iceberg tables over time: partitions, upkeep and other writers.
+
+use std::{thread::sleep, time::Duration};
+
+use serde_json::json;
+
+use crate::support::{
+    Project, SCHEMA, assert_mentions, eventually,
+    records::{History, TWO_TABLES, change, delete, upsert, versions},
+};
+
+#[test]
+fn c2_c11_a_row_moves_between_awkward_partitions_and_its_delete_lands() {
+    let project = Project::new(
+        r#"CREATE TABLE t (id int PRIMARY KEY, "2nd day" text, at timestamptz, price numeric(9,2))"#,
+        r#"table.t.partition_by = ["2nd day", "day(at)", "bucket(4, id)", "truncate(100, price)"]"#,
+    );
+    let places = [json!("x/y"), json!("x#y"), json!("50%"), json!(""), json!(null)];
+    let row = |id: usize, version: i64, place: usize| {
+        change("u", "t", version, &json!({"id": id, "2nd day": places[place], "at": (place as i64 - 2) * 90_000_000_000, "price": "-1.5"}).to_string())
+    };
+    project.mirror(&(0..7).map(|id| row(id, 10, id % 5)).collect::<Vec<_>>());
+    project.set("table.t.partition_by = ['2nd day', 'month(at)']");
+    project.mirror(&[row(5, 20, 1), delete(6, 20)]);
+    let found: Vec<_> = project.outside("rows", "public.t").iter().map(|row| row["2nd day"].clone()).collect();
+    assert_eq!(found, [&places[..], &places[1..2]].concat());
+    project.set("table.t.partition_by = ['hour(id)']");
+    assert_mentions(&project.exits(2, "check --offline"), &["partition_by", "hour(id)"]);
+}
+
+#[test]
+fn c9_one_batch_may_touch_thousands_of_partitions() {
+    let project = Project::new(SCHEMA, "table.t.partition_by = ['id']\nlimits.memory = '96MiB'\ncommit.interval = '1h'");
+    project.mirror(&(0..5000).map(|id| upsert(id, 10)).collect::<Vec<_>>());
+    project.mirror(&[delete(0, 20), upsert(4999, 20)]);
+    let rows = project.versions("t");
+    assert_eq!((rows.len(), rows[0], rows[4998]), (4999, (1, 10), (4999, 20)));
+}
+
+#[test]
+fn c3_c4_outside_compaction_and_expiry_are_followed_running_or_stopped() {
+    let project = Project::new(SCHEMA, "commit.max_records = 2");
+    project.mirror(&[upsert(1, 10), upsert(2, 10), upsert(3, 10), upsert(1, 11)]);
+    project.outside("rewrite", "public.t");
+    project.outside("expire", "public.t");
+    let worker = project.start();
+    project.feed(&[upsert(2, 20)]);
+    eventually("it has resumed", || project.versions("t") == [(1, 11), (2, 20), (3, 10)]);
+    project.outside("rewrite", "public.t");
+    project.feed(&[delete(3, 30), upsert(1, 30)]);
+    eventually("it has followed", || project.versions("t") == [(1, 30), (2, 20)]);
+    assert_eq!(worker.log().matches("\"opened\"").count(), 1, "the index was not rebuilt");
+    assert_eq!(versions(&project.outside("rows", "public.t")), [(1, 30), (2, 20)]);
+}
+
+#[test]
+fn c6_idle_time_commits_nothing_and_small_commits_level_off() {
+    let (project, history) = (Project::new(TWO_TABLES, "commit = { interval = '1ms', max_records = 4 }\nsink.keep_snapshots = '0s'"), History::new(6, 1500, 100));
+    let worker = project.start();
+    worker.await_log("opened");
+    sleep(Duration::from_secs(2));
+    assert_eq!(project.outside("facts", "public.t")[0]["metadata"]["last-sequence-number"], 1, "only the claim");
+    project.feed(&history.records);
+    eventually("all is in", || history.is_in(&project));
+    eventually("old files are gone", || project.files_in("warehouse").len() < 130);
+    worker.stop();
+    let facts = &project.outside("facts", "public.t")[0];
+    assert!(facts["data_files"].as_u64() < Some(17) && facts["manifests"].as_u64() < Some(10), "{facts}");
+    assert_eq!(facts["metadata"]["snapshots"].as_array().unwrap().len(), 1);
+    assert!(facts["summary"]["dsql-mirror.newest-ts-ns"].as_str().unwrap().parse::<i64>().unwrap() > 1490);
+    assert_eq!(versions(&project.outside("rows", "public.t")), history.expected["t"]);
+}
+
+#[test]
+fn c7_deleting_every_row_leaves_no_file() {
+    let project = Project::new(SCHEMA, "commit.max_records = 3");
+    project.mirror(&(0..20).map(|id| upsert(id, 10)).chain((0..20).map(|id| delete(id * 7 % 20, 20))).collect::<Vec<_>>());
+    let facts = &project.outside("facts", "public.t")[0];
+    assert_eq!((&facts["data_files"], &facts["delete_files"]), (&json!(0), &json!(0)));
+}
+
+#[test]
+fn a_deleted_row_leaves_the_files_in_time() {
+    let project = Project::new(SCHEMA, "sink = { keep_snapshots = '0s', purge_deleted_after = '1s' }");
+    project.mirror(&(0..100).map(|id| upsert(id, 10)).collect::<Vec<_>>());
+    let original = project.files_in("warehouse").into_iter().find(|file| file.extension().unwrap() == "parquet").unwrap();
+    let foreign = original.with_file_name("someone-elses.parquet");
+    std::fs::write(&foreign, "").unwrap();
+    project.feed(&[delete(7, 20)]);
+    let _worker = project.start();
+    eventually("the file that held it is gone", || !original.exists());
+    assert!(foreign.exists());
+    assert_eq!(project.versions("t").len(), 99);
+}
+
+#[test]
+fn c10_a_table_that_was_changed_behind_us_is_reported_with_its_remedy() {
+    for (action, message) in [("roll_back", "rolled back"), ("append", "edited"), ("drop", "dropped")] {
+        let project = Project::new(SCHEMA, "");
+        project.feed(&[upsert(1, 10)]);
+        let mut worker = project.start();
+        eventually("the row is in", || project.status()["records"]["applied"] == 1);
+        project.outside(action, "public.t");
+        project.feed(&[upsert(2, 20)]);
+        assert_eq!(worker.exit_status(), Some(3));
+        assert_mentions(&project.exits(3, "run --until-caught-up"), &[message, "target =", "checkpoint reset"]);
+        project.set("table.t.target = 'public.t2'");
+        project.exits(0, "checkpoint reset");
+        project.run();
+        assert_eq!(project.versions("t"), [(1, 10), (2, 20)]);
+    }
+}
+
+#[test]
+fn an_empty_table_is_adopted_and_one_with_others_rows_is_not() {
+    let mut project = Project::new(TWO_TABLES, "");
+    std::fs::create_dir(project.path("warehouse")).unwrap();
+    project.catalog["warehouse"] = format!("file://{}", project.path("warehouse").display()).into();
+    project.outside("create", "public.t");
+    project.outside("create", "public.u");
+    project.outside("append", "public.u");
+    assert_mentions(&project.exits(2, "run --until-caught-up"), &["public.u already holds rows", "target ="]);
+    project.set("tables.exclude = ['u']");
+    project.mirror(&[upsert(1, 10)]);
+    assert_eq!(versions(&project.outside("rows", "public.t")), [(1, 10)]);
+}

@@ -1,0 +1,88 @@
+//! `consistency = "transaction"`.
+
+use std::{thread::sleep, time::Duration};
+
+use rand::{Rng, SeedableRng, rngs::SmallRng};
+use serde_json::{Value, json};
+
+use crate::support::{Project, assert_mentions, eventually, records::change, services::Postgres};
+
+const ACCOUNTS: &str = "CREATE TABLE t (id integer PRIMARY KEY, balance bigint)";
+const MILLISECOND: i64 = 1_000_000;
+
+/// Both records of a transfer, at `time` in milliseconds.
+fn transfer(time: i64, balances: [(i64, i64); 2]) -> [String; 2] {
+    balances.map(|(id, balance)| {
+        let mut record: Value = serde_json::from_str(&change("u", "t", time * MILLISECOND, &json!({"id": id, "balance": balance}).to_string())).unwrap();
+        record["transaction"] = json!({"total_records": 2, "record_id": id.to_string()});
+        record.to_string()
+    })
+}
+
+fn whole(settings: &str) -> Project {
+    let project = Project::new(ACCOUNTS, "commit = { consistency = 'transaction', allowed_lateness = '300ms' }");
+    project.set(settings);
+    project
+}
+
+fn assert_every_snapshot_balances(project: &Project) -> usize {
+    let history = project.outside("history", "public.t");
+    for snapshot in &history {
+        let rows = snapshot["rows"].as_array().unwrap();
+        assert_eq!(rows.iter().map(|row| row["balance"].as_i64().unwrap()).sum::<i64>(), 0, "{snapshot}");
+        let cut = snapshot["summary"]["dsql-mirror.cut-ts-ns"].as_str().and_then(|cut| cut.parse().ok());
+        assert!(rows.iter().all(|row| row["_cdc_ts_ns"].as_i64() <= cut));
+    }
+    history.len()
+}
+
+#[test]
+fn g1_a_complete_transaction_waits_for_an_earlier_one_that_is_wholly_unseen() {
+    let project = whole("commit.max_records = 1");
+    let [first, unseen, complete] = [transfer(10, [(1, 5), (2, -5)]), transfer(20, [(2, -7), (3, 2)]), transfer(30, [(3, 3), (1, 4)])];
+    let later = transfer(5000, [(4, 1), (5, -1)]);
+    project.mirror(&[&first[..], &complete, &unseen, &later[..1], &first[..1], &later[1..]].concat());
+    assert_every_snapshot_balances(&project);
+    assert_eq!(project.versions("t").len(), 5);
+    assert_eq!(project.status()["cut_ts_ns"], 5000 * MILLISECOND);
+}
+
+#[test]
+fn every_snapshot_balances_through_kills_and_one_very_late_record() {
+    let (project, mut rng) = (whole("commit.max_records = 25"), SmallRng::seed_from_u64(3));
+    let (mut balances, mut records) = ([0; 6], Vec::new());
+    for time in (1..=400).map(|n| n * 20) {
+        let (from, amount) = (rng.random_range(0..6), rng.random_range(1..100));
+        let to = (from + rng.random_range(1..6)) % 6;
+        (balances[from], balances[to]) = (balances[from] - amount, balances[to] + amount);
+        records.extend(transfer(time, [from, to].map(|id| (id as i64, balances[id]))).map(|record| (time + rng.random_range(0..250), record)));
+    }
+    records[300].0 += 2000;
+    records.sort();
+    project.feed(&records.into_iter().map(|(_, record)| record).collect::<Vec<_>>());
+    for _ in 0..6 {
+        let worker = project.start();
+        worker.await_log("opened");
+        sleep(Duration::from_millis(rng.random_range(0..60)));
+    }
+    assert!(!project.run().contains("may not be whole"));
+    assert!(assert_every_snapshot_balances(&project) > 20);
+    assert_eq!(project.outside("rows", "public.t").iter().map(|row| row["balance"].as_i64().unwrap()).collect::<Vec<_>>(), balances);
+}
+
+#[test]
+fn the_cut_is_published_and_late_or_incomplete_changes_are_counted_not_dropped() {
+    let sink = Postgres::new("");
+    let project = whole(&sink.as_sink());
+    let worker = project.start();
+    let [half, _] = transfer(2000, [(5, 1), (6, -1)]);
+    project.feed(&[&transfer(1000, [(1, 5), (2, -5)])[..], &[half]].concat());
+    eventually("the cut stops short of the half", || worker.status()["cut_ts_ns"] == 2000 * MILLISECOND - 1);
+    assert_eq!(sink.sql("SELECT count(*) FROM t; SELECT watermark FROM dsql_mirror.control"), format!("2\n{}", 2000 * MILLISECOND - 1));
+    project.feed(&transfer(500, [(3, 1), (4, -1)]));
+    eventually("the late ones are counted", || worker.metric("late_changes_total") == Some(2.0));
+    worker.stop();
+    assert_eq!(sink.sql("SELECT count(*) FROM t"), "4");
+    assert_mentions(&project.run(), &["may not be whole"]);
+    assert_eq!(sink.sql("SELECT count(*) FROM t"), "5");
+}

@@ -1,0 +1,129 @@
+"""Reads and changes mirrored tables with engines that we did not write.
+
+    readers.py rows CATALOG TABLE      rows as JSON lines, if PyIceberg and DuckDB agree on them
+    readers.py facts CATALOG TABLE     the table's metadata and files, as one JSON object
+    readers.py history CATALOG TABLE   each snapshot's summary and rows, one a line
+    readers.py ACTION CATALOG TABLE    rewrite, expire, roll_back, drop, append or create
+    readers.py sql STATEMENTS          DuckDB's result as JSON lines
+
+CATALOG is a JSON object of PyIceberg properties.
+"""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+from pyiceberg.catalog import Catalog, load_catalog
+
+
+def connect() -> Any:
+    db = duckdb.connect(config={"autoinstall_known_extensions": False})
+    for name in ("avro", "iceberg"):
+        package = Path(importlib.import_module(f"duckdb_extension_{name}").__path__[0])
+        db.execute(f"LOAD '{next(package.rglob(f'{name}.duckdb_extension'))}'")
+    db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    return db
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def as_json(relation: Any) -> list[str]:
+    """Integers, booleans and text stay as they are; DuckDB spells out the rest."""
+    plain = ("INTEGER", "BIGINT", "BOOLEAN")
+    columns = [
+        quoted(name) + ("" if str(kind) in plain else "::VARCHAR")
+        for name, kind in zip(relation.columns, relation.types, strict=True)
+    ]
+    rows = relation.project(", ".join(columns)).fetchall()
+    return sorted(json.dumps(dict(zip(relation.columns, row, strict=True))) for row in rows)
+
+
+def rows(table: Any) -> list[str]:
+    db = connect()
+    found = as_json(db.from_arrow(table.scan().to_arrow()))
+    # DuckDB would have to download an extension to read S3.
+    if table.metadata_location.startswith("file:"):
+        scan = f"iceberg_scan('{table.metadata_location}')"
+        assert as_json(db.sql(f"FROM {scan}")) == found, "the readers disagree"
+        check_bounds(db, scan)
+    return found
+
+
+def check_bounds(db: Any, scan: str) -> None:
+    """A filtered scan trusts each file's bounds, and loses rows if they are wrong."""
+    everything = db.sql(f"FROM {scan}")
+    everything.create("everything")
+    for name, kind in zip(everything.columns, everything.types, strict=True):
+        for extreme in () if str(kind) in ("FLOAT", "DOUBLE") else ("min", "max"):
+            db.execute(f"SET VARIABLE edge = (SELECT {extreme}({quoted(name)}) FROM everything)")
+            query = f"SELECT count(*) FROM {{}} WHERE {quoted(name)} = getvariable('edge')"
+            counts = [db.sql(query.replace("{}", source, 1)).fetchall() for source in (scan, "everything")]
+            assert counts[0] == counts[1], f"the bounds of {name} are wrong"
+
+
+def facts(table: Any) -> dict[str, Any]:
+    snapshot = table.current_snapshot()
+    manifests = snapshot.manifests(table.io)
+    files = [entry.data_file for manifest in manifests for entry in manifest.fetch_manifest_entry(table.io)]
+    return {
+        "metadata": json.loads(table.metadata.model_dump_json()),
+        "summary": snapshot.summary.additional_properties,
+        "manifests": len(manifests),
+        "data_files": sum(file.content == 0 for file in files),
+        "delete_files": sum(file.content != 0 for file in files),
+    }
+
+
+def change(action: str, catalog: Catalog, name: tuple[str, ...]) -> None:
+    if action == "create":
+        catalog.create_namespace_if_not_exists(name[0])
+        catalog.create_table(name, pa.schema([("id", pa.int32()), ("note", pa.string())]))
+        return
+    table = catalog.load_table(name)
+    if action == "rewrite":
+        table.overwrite(table.scan().to_arrow().cast(table.schema().as_arrow()))
+    elif action == "append":
+        table.append(pa.Table.from_pylist([{"id": 999}], table.schema().as_arrow()))
+    elif action == "expire":
+        old = [snapshot.snapshot_id for snapshot in table.snapshots() if snapshot != table.current_snapshot()]
+        table.maintenance.expire_snapshots().by_ids(old).commit()
+    elif action == "roll_back":
+        first = min(table.snapshots(), key=lambda snapshot: int(snapshot.sequence_number or 0))
+        table.manage_snapshots().rollback_to_snapshot(first.snapshot_id).commit()
+    else:
+        assert action == "drop", action
+        catalog.drop_table(name)
+
+
+def main(action: str, *arguments: str) -> list[str]:
+    if action == "sql":
+        return as_json(connect().sql(arguments[0]))
+    catalog, name = load_catalog("default", **json.loads(arguments[0])), tuple(arguments[1].split(".", 1))
+    if action == "rows":
+        return rows(catalog.load_table(name))
+    if action == "facts":
+        return [json.dumps(facts(catalog.load_table(name)))]
+    if action == "history":
+        table: Any = catalog.load_table(name)
+        return [
+            json.dumps(
+                {
+                    "summary": snapshot.summary.additional_properties,
+                    "rows": table.scan(snapshot_id=snapshot.snapshot_id).to_arrow().to_pylist(),
+                }
+            )
+            for snapshot in sorted(table.snapshots(), key=lambda snapshot: snapshot.sequence_number)
+        ]
+    change(action, catalog, name)
+    return []
+
+
+if __name__ == "__main__":
+    for line in main(*sys.argv[1:]):
+        print(line)

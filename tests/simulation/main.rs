@@ -1,0 +1,47 @@
+//! The real pipeline, store and state, run on one thread against stand-ins that fail by a seed.
+//!
+//! `SEEDS=0..100000 cargo test --release --test simulation` runs more; `SEEDS=42..43` replays one.
+
+mod checker;
+mod faults;
+mod sink;
+mod store;
+mod upstream;
+mod world;
+
+use std::{panic::catch_unwind, sync::Mutex};
+
+fn simulate(seed: u64) -> Result<u64, String> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(world::run(seed))
+}
+
+#[test]
+fn every_visible_state_keeps_the_guarantees() {
+    let range = std::env::var("SEEDS").unwrap_or("0..300".into());
+    let (first, end) = range.split_once("..").expect("SEEDS is FIRST..END");
+    let seeds = Mutex::new(first.parse::<u64>().unwrap()..end.parse().unwrap());
+    let failures = Mutex::new(Vec::new());
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(|| {
+                let next = || seeds.lock().unwrap().next().filter(|_| failures.lock().unwrap().len() < 5);
+                while let Some(seed) = next() {
+                    if let Err(violation) = catch_unwind(|| simulate(seed)).unwrap_or(Err("a panic".into())) {
+                        failures.lock().unwrap().push(format!("seed {seed}: {violation}"));
+                    }
+                }
+            });
+        }
+    });
+    let failures = failures.into_inner().unwrap();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..10 {
+        assert_eq!(simulate(seed), simulate(seed));
+    }
+    assert_ne!(simulate(0), simulate(1));
+}
