@@ -32,7 +32,8 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
     // On threads of their own, so that they answer while the pipeline computes.
     let (watched, aws, stream) = (board.clone(), parts.aws.clone(), config.upstream.clone());
     tokio::spawn(async move {
-        let upstream = stream.as_ref().map(|(cluster, stream)| upstream::watch(&aws, cluster, stream, &watched));
+        let upstream =
+            stream.as_ref().map(|(cluster, stream)| upstream::watch(&aws, cluster, stream, &watched));
         join(watched.watch(), OptionFuture::from(upstream)).await
     });
     tokio::select! {

@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::Result;
 pub use document::read_text;
-use globset::GlobSet;
+use globset::GlobMatcher;
 use secrecy::SecretString;
 pub use section::nearest;
 
@@ -92,14 +92,25 @@ pub struct DatabaseConfig {
 
 #[derive(Clone, Debug, Default)]
 pub struct TableFilter {
-    include: Option<GlobSet>,
-    exclude: GlobSet,
+    include: Option<Vec<GlobMatcher>>,
+    exclude: Vec<GlobMatcher>,
 }
 
 impl TableFilter {
     pub fn admits(&self, name: &TableName) -> bool {
         let name = name.to_string();
-        self.include.as_ref().is_none_or(|set| set.is_match(&name)) && !self.exclude.is_match(&name)
+        let matches = |patterns: &Vec<GlobMatcher>| patterns.iter().any(|pattern| pattern.is_match(&name));
+        self.include.as_ref().is_none_or(matches) && !matches(&self.exclude)
+    }
+
+    /// Patterns of `include` that match none of these tables.
+    pub fn unmatched<'a>(&'a self, tables: &'a [String]) -> impl Iterator<Item = &'a str> {
+        let patterns = self
+            .include
+            .iter()
+            .flatten()
+            .filter(|pattern| !tables.iter().any(|table| pattern.is_match(table)));
+        patterns.map(|pattern| pattern.glob().glob())
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeMap,
     net::{SocketAddr, ToSocketAddrs},
     path::{Component, Path, PathBuf},
     time::Duration,
 };
 
-use globset::{GlobBuilder, GlobSet};
+use globset::{Glob, GlobBuilder};
 
 use super::{
     CatalogConfig, CommitConfig, Config, DatabaseConfig, FirehoseConfig, FirehoseMode, Flavor, IcebergConfig,
@@ -39,12 +40,7 @@ fn config(mut root: Section, folder: &Path) -> Config {
         schema: schema(root.section("schema"), folder),
         database: database(root.section("database")),
         filter: filter(root.section("tables")),
-        tables: root
-            .section("table")
-            .sections()
-            .into_iter()
-            .map(|(n, s)| (TableName::parse(&n), table(s)))
-            .collect(),
+        tables: tables(root.section("table")),
         state: location(&mut state, "url", "state", folder),
         keep_tombstones: state.duration("keep_tombstones").unwrap_or(14 * DAY),
         commit: commit(root.section("commit"), &sink),
@@ -116,13 +112,24 @@ fn filter(mut section: Section) -> TableFilter {
                 if pattern.contains('.') || pattern == "*" { pattern } else { format!("public.{pattern}") };
             GlobBuilder::new(&qualified).case_insensitive(true).build()
         });
-        let set = globs.collect::<Result<Vec<_>, _>>().and_then(GlobSet::new);
-        set.map_err(|error| section.problem(key, error)).ok()
+        let globs = globs.collect::<Result<Vec<_>, _>>().map_err(|error| section.problem(key, error)).ok()?;
+        Some(globs.iter().map(Glob::compile_matcher).collect())
     };
     TableFilter { include: patterns("include"), exclude: patterns("exclude").unwrap_or_default() }
 }
 
-fn table(mut section: Section) -> TableConfig {
+fn tables(section: Section) -> BTreeMap<TableName, TableConfig> {
+    let mut tables = BTreeMap::new();
+    for (spelling, mut section) in section.sections() {
+        let name = TableName::parse(&spelling);
+        if tables.insert(name.clone(), table(&mut section)).is_some() {
+            section.problem("*", format!("{name} has two sections; spell its name one way"));
+        }
+    }
+    tables
+}
+
+fn table(section: &mut Section) -> TableConfig {
     let target = |text: &str| match text.split_once('.') {
         Some((schema, table)) if !schema.is_empty() && !table.is_empty() => Ok(TableName::new(schema, table)),
         _ => Err("expected \"namespace.table\""),

@@ -10,13 +10,12 @@ use tokio_postgres::{
 
 use super::quoted;
 use crate::{
-    model::{Column, Kind, Stop},
+    model::{Column, DAY_MICROS, Kind, Stop},
     normalize::flat::float,
 };
 
 /// PostgreSQL counts from 2000.
 pub const EPOCH_DAYS: i64 = 10_957;
-pub const DAY_MICROS: i64 = 86_400_000_000;
 const MONTH_MICROS: i128 = 2_629_800_000_000;
 
 /// What to select for these columns of a table that is called `t`.

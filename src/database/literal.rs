@@ -2,8 +2,7 @@
 
 use chrono::{DateTime, Datelike};
 
-use super::images::DAY_MICROS;
-use crate::model::{Cell, Kind, decimal_text};
+use crate::model::{Cell, DAY_MICROS, Kind, decimal_text};
 
 /// None for a null.
 pub fn literal(kind: Kind, cell: &Cell) -> Option<String> {

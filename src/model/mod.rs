@@ -16,4 +16,4 @@ pub use position::{FilePosition, Position, Positions, SequenceNumber, ShardPosit
 pub use record::{DeadLetter, MAX_RECORD_BYTES, Place, Record};
 pub use stop::Stop;
 pub use table::{Column, Kind, Lookback, Overlap, RESCUED_COLUMN, TableName, TableSchema, VERSION_COLUMN};
-pub use time::{Clock, Epoch, Time, Version};
+pub use time::{Clock, DAY_MICROS, Epoch, Time, Version};

@@ -87,6 +87,8 @@ pub struct Column {
     pub sink_name: String,
     /// Names that it had before, or will have, in records and in the sink.
     pub aliases: Vec<String>,
+    /// Names that the schema file says it had. Only `renamed` makes them aliases.
+    pub formerly: Vec<String>,
     /// The type as PostgreSQL's `format_type` spells it.
     pub sql_type: String,
     pub kind: Kind,

@@ -5,6 +5,8 @@ use std::{fmt, sync::Arc, time::Duration};
 use chrono::{DateTime, SecondsFormat, Utc};
 use serde::{Deserialize, Serialize};
 
+pub const DAY_MICROS: i64 = 86_400_000_000;
+
 pub type Time = DateTime<Utc>;
 
 /// A transaction's commit time in nanoseconds (`source.ts_ns`). The highest one wins.

@@ -170,7 +170,13 @@ impl<'a> Envelope<'a> {
         let total = self.head.total_records.raw.parse().ok()?;
         let hash = |value: Value| if total > 1 { seed.hash(value.raw.as_bytes()).0 } else { 0 };
         let record = is_whole.then(|| hash(self.head.record_id));
-        Some(Mark { version: self.version()?, transaction: hash(self.head.transaction), total, record })
+        Some(Mark {
+            version: self.version()?,
+            transaction: hash(self.head.transaction),
+            total,
+            is_chunked: !self.head.chunked.is_null(),
+            record,
+        })
     }
 }
 

@@ -25,6 +25,9 @@ use crate::{
     schema::Tables,
 };
 
+/// Tables, or columns of tables, that the schema does not know.
+pub type Unknown = BTreeSet<(TableName, Option<String>)>;
+
 /// What some records turned out to be.
 #[derive(Debug, Default)]
 pub struct Parsed {
@@ -36,8 +39,7 @@ pub struct Parsed {
     pub marks: Vec<Mark>,
     /// The `data` of rows seen in the watermark table.
     pub markers: Vec<(String, Version)>,
-    /// Tables, or columns of tables, that the schema does not know.
-    pub unknown: BTreeSet<(TableName, Option<String>)>,
+    pub unknown: Unknown,
     pub excluded: u64,
     pub rescued: u64,
     pub newest: Version,
@@ -49,6 +51,7 @@ pub struct Mark {
     pub version: Version,
     pub transaction: u64,
     pub total: u32,
+    pub is_chunked: bool,
     /// None while the record's image is still in pieces.
     pub record: Option<u64>,
 }

@@ -12,7 +12,11 @@ use crate::{
 
 fn normalizer(sql_type: &str) -> Normalizer {
     let tables = schema::parse(&format!("CREATE TABLE t (id int PRIMARY KEY, v {sql_type})")).unwrap();
-    Normalizer::new(schema::map(tables, &Config::parse("", Path::new("/")).unwrap()).unwrap(), KeySeed(1, 2), true)
+    Normalizer::new(
+        schema::map(tables, &Config::parse("", Path::new("/")).unwrap()).unwrap(),
+        KeySeed(1, 2),
+        true,
+    )
 }
 
 fn parse(normalizer: &Normalizer, record: impl Into<bytes::Bytes>) -> Parsed {
@@ -20,7 +24,9 @@ fn parse(normalizer: &Normalizer, record: impl Into<bytes::Bytes>) -> Parsed {
 }
 
 fn record(wire: &str) -> String {
-    format!(r#"{{"op":"c","after":{{"id":1,"v":{wire}}},"source":{{"ts_ns":1,"schema":"public","table":"t"}}}}"#)
+    format!(
+        r#"{{"op":"c","after":{{"id":1,"v":{wire}}},"source":{{"ts_ns":1,"schema":"public","table":"t"}}}}"#
+    )
 }
 
 /// The stored value as JSON text, and whether it was rescued.
@@ -42,7 +48,20 @@ fn b3_what_a_column_cannot_hold_is_rescued_and_never_wrapped_rounded_or_zeroed()
         ("bigint", &["9223372036854775808", "-9223372036854775809", "[]"]),
         ("real", &["1e39", "1e-46", "\"1\"", "\"nan\""]),
         ("double precision", &["1e309", "1e-400"]),
-        ("numeric(4,2)", &["\"100\"", "\"0.001\"", "\"NaN\"", "\"-Infinity\"", "\"\"", "\".\"", "\"1_0\"", "\"1e-3\"", "1e-30"]),
+        (
+            "numeric(4,2)",
+            &[
+                "\"100\"",
+                "\"0.001\"",
+                "\"NaN\"",
+                "\"-Infinity\"",
+                "\"\"",
+                "\".\"",
+                "\"1_0\"",
+                "\"1e-3\"",
+                "1e-30",
+            ],
+        ),
         ("numeric(38,0)", &["\"100000000000000000000000000000000000000\""]),
         ("numeric(50,2)", &["\"1,5\""]),
         ("date", &["40000000", "\"2020-01-01\""]),
@@ -51,7 +70,9 @@ fn b3_what_a_column_cannot_hold_is_rescued_and_never_wrapped_rounded_or_zeroed()
         ("boolean", &["1"]),
         ("text", &["1", "{}", r#""\ud800""#]),
     ] {
-        values.iter().for_each(|wire| assert_eq!(stored(sql_type, wire), ("null".into(), true), "{sql_type} {wire}"));
+        values
+            .iter()
+            .for_each(|wire| assert_eq!(stored(sql_type, wire), ("null".into(), true), "{sql_type} {wire}"));
     }
     assert_eq!(stored("date", "2147483647"), ("2932896".into(), true));
     assert_eq!(stored("date", "-2147483648"), ("-719162".into(), true));
@@ -90,12 +111,22 @@ fn a_bad_envelope_or_key_is_a_dead_letter_that_names_the_cause() {
 
 #[test]
 fn a_checksum_may_be_signed_or_not() {
-    let (normalizer, image) = (normalizer("text"), (0..).map(|id| format!(r#"{{"id":{id}}}"#)).find(|i| crc32c::crc32c(i.as_bytes()) >> 31 == 1).unwrap());
-    let (crc, fragment) = (crc32c::crc32c(image.as_bytes()), json!({"type": "fragment", "chunk_id": "c", "index": 0, "data": image}));
+    let (normalizer, image) = (
+        normalizer("text"),
+        (0..)
+            .map(|id| format!(r#"{{"id":{id}}}"#))
+            .find(|i| crc32c::crc32c(i.as_bytes()) >> 31 == 1)
+            .unwrap(),
+    );
+    let (crc, fragment) = (
+        crc32c::crc32c(image.as_bytes()),
+        json!({"type": "fragment", "chunk_id": "c", "index": 0, "data": image}),
+    );
     for (claimed, is_right) in [(i64::from(crc), true), (crc.cast_signed().into(), true), (1, false)] {
         let claim = json!({"after": {"chunk_id": "c", "total_fragments": 1, "crc32c": claimed.to_string()}});
         let main = json!({"type": "chunked", "op": "c", "chunked": claim, "source": {"ts_ns": 1, "schema": "public", "table": "t"}});
-        let (parsed, outcome) = normalizer.assemble(main.to_string().as_bytes(), &[fragment.to_string().into()]);
+        let (parsed, outcome) =
+            normalizer.assemble(main.to_string().as_bytes(), &[fragment.to_string().into()]);
         assert_eq!((outcome.is_ok(), parsed.changes.len()), (is_right, usize::from(is_right)));
     }
 }
@@ -104,16 +135,23 @@ fn a_checksum_may_be_signed_or_not() {
 fn damaged_record() -> impl Strategy<Value = Vec<u8>> {
     let chunked = r#"{"type":"chunked","op":"c","chunked":{"after":{"chunk_id":"c","total_fragments":1,"crc32c":"1"}},"source":{"ts_ns":1,"schema":"public","table":"t"}}"#;
     let fragment = r#"{"type":"fragment","chunk_id":"c","index":0,"data":"{\"id\":1}"}"#;
-    let valid = prop::sample::select(vec![record(r#"[-1.5e+3,{"é":"\u00e9\n"},true,false,null]"#), record("\"12.50\""), chunked.into(), fragment.into()]);
+    let valid = prop::sample::select(vec![
+        record(r#"[-1.5e+3,{"é":"\u00e9\n"},true,false,null]"#),
+        record("\"12.50\""),
+        chunked.into(),
+        fragment.into(),
+    ]);
     let byte = prop_oneof![any::<u8>(), prop::sample::select(br#"{}[]",:\0123456789.-+eEu "#.to_vec())];
-    (valid, prop::collection::vec((any::<prop::sample::Index>(), byte, 0..3), 0..4)).prop_map(|(text, edits)| {
-        let mut bytes = text.into_bytes();
-        for (at, byte, kind) in edits {
-            let at = at.index(bytes.len());
-            bytes.splice(at..at + usize::from(kind > 0), (kind < 2).then_some(byte));
-        }
-        bytes
-    })
+    (valid, prop::collection::vec((any::<prop::sample::Index>(), byte, 0..3), 0..4)).prop_map(
+        |(text, edits)| {
+            let mut bytes = text.into_bytes();
+            for (at, byte, kind) in edits {
+                let at = at.index(bytes.len());
+                bytes.splice(at..at + usize::from(kind > 0), (kind < 2).then_some(byte));
+            }
+            bytes
+        },
+    )
 }
 
 proptest! {

@@ -6,9 +6,8 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use rust_decimal::Decimal;
 
 use super::json::{Shape, Value};
-use crate::model::{Cell, Kind};
+use crate::model::{Cell, DAY_MICROS, Kind};
 
-pub const DAY_MICROS: i64 = 86_400_000_000;
 /// From PostgreSQL's first day to the year 99999, which every partition transform can take.
 const HELD_DAYS: RangeInclusive<i64> = -2_440_588..=35_804_721;
 /// Counts beyond this stand for infinity.

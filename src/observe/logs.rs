@@ -38,8 +38,15 @@ impl Progress {
         Self(tokio::spawn(async move {
             while !BAR.is_hidden() && !BAR.is_finished() {
                 let (status, read) = (board.status(), HumanCount(board.metrics.records_read.get()));
-                let scan = status.tables.iter().find_map(|table| Some(format!(", {}: {}", table.name, table.scan.as_ref()?)));
-                BAR.set_message(format!("{} | {read} records read{}", status.summary, scan.unwrap_or_default()));
+                let scan = status
+                    .tables
+                    .iter()
+                    .find_map(|table| Some(format!(", {}: {}", table.name, table.scan.as_ref()?)));
+                BAR.set_message(format!(
+                    "{} | {read} records read{}",
+                    status.summary,
+                    scan.unwrap_or_default()
+                ));
                 BAR.tick();
                 tokio::time::sleep(Duration::from_millis(150)).await;
             }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::{
     model::{Changes, Counts, DeadLetter, Origin, Positions, Time, Version},
     normalize::{
-        Mark, Parsed,
+        Mark, Parsed, Unknown,
         chunks::{ChunkId, Piece},
     },
     scan::Advance,
@@ -17,6 +17,7 @@ pub struct Batch {
     pub letters: Vec<DeadLetter>,
     pub pieces: Vec<Piece>,
     pub marks: Vec<Mark>,
+    pub unknown: Unknown,
     pub receipts: Receipts,
     /// Scans' progress, by table.
     pub advances: Vec<(usize, Advance)>,
@@ -80,6 +81,7 @@ impl Batch {
         self.letters.extend(parsed.letters);
         self.pieces.extend(parsed.pieces);
         self.marks.extend(parsed.marks);
+        self.unknown.extend(parsed.unknown);
         self.receipts.completed_chunks.extend(parsed.unwanted_chunks);
     }
 }

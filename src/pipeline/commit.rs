@@ -99,8 +99,7 @@ impl Session<'_> {
                 &board.metrics,
             )
             .await?;
-        // A letter that was replayed and failed in the same way stays.
-        batch.letters.iter().for_each(|letter| _ = batch.receipts.replayed_letters.remove(&letter.id));
+        self.unknown_in_chunks.append(&mut batch.unknown);
         let Some(hold) = &mut self.hold else { return Ok((batch, None)) };
         let cut = hold.exchange(&mut batch, &self.progress, clock.now(), is_last);
         if let Some(cut) = cut.filter(|cut| cut.is_forced) {
@@ -182,7 +181,9 @@ impl Session<'_> {
             }));
         }
         new.retain(|letter| {
+            // A letter that was replayed and has failed in the same way stays.
             batch.receipts.replayed_letters.remove(&letter.id);
+            self.hold.iter_mut().for_each(|hold| hold.keep_letter(&letter.id));
             self.letter_ids.insert(letter.id.clone())
         });
         let Some(first) = new.first() else { return Ok(false) };

@@ -120,25 +120,21 @@ impl Hold {
         cut
     }
 
+    /// A letter that was replayed and has failed in the same way must not leave.
+    pub fn keep_letter(&mut self, id: &str) {
+        self.batches.iter_mut().for_each(|held| _ = held.receipts.replayed_letters.remove(id));
+    }
+
     fn count(&mut self, batch: &mut Batch, now: Time) {
         for mark in
             std::mem::take(&mut batch.marks).into_iter().filter(|mark| Some(mark.version) > self.published)
         {
             let id = (mark.version, mark.transaction);
-            match mark.record {
-                // Most transactions have one record, and need no entry unless it came in pieces.
-                Some(record) if mark.total <= 1 => {
-                    self.transactions.entry(id).and_modify(|known| _ = known.records.insert(record));
-                }
-                record => {
-                    let new = || Transaction {
-                        total: mark.total as usize,
-                        records: BTreeSet::new(),
-                        since: now,
-                        first_batch: self.sealed_batches,
-                    };
-                    self.transactions.entry(id).or_insert_with(new).records.extend(record);
-                }
+            // Most transactions are one whole record, and need no entry.
+            if mark.total > 1 || mark.is_chunked {
+                let (total, first_batch) = (mark.total as usize, self.sealed_batches);
+                let new = || Transaction { total, records: BTreeSet::new(), since: now, first_batch };
+                self.transactions.entry(id).or_insert_with(new).records.extend(mark.record);
             }
         }
     }

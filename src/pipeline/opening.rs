@@ -7,8 +7,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::session::Session;
 use crate::{
-    model::{Changes, Digest, Stop, TableSchema, Version},
+    model::{Changes, Column, Digest, Stop, TableSchema, Version},
     platform::{backoff, cpu},
+    schema::classify,
     store::{Load, Manifest, TableState, ledger},
 };
 
@@ -42,6 +43,10 @@ impl Session<'_> {
         let exists: Vec<_> = stream::iter(checks).buffered(8).try_collect().await?;
         reconcile(&mut self.lease.manifest(), self.normalizer.tables(), self.scans.is_some());
         for (&table, exists) in tables.iter().zip(exists) {
+            self.note_columns(table)?;
+            if !exists {
+                self.lease.manifest().table(&self.indexes[table].table.name).floor = None;
+            }
             if !exists && !self.expects(table, Digest::default()) {
                 self.meet_damage(table, "has been dropped", Digest::default()).await?;
             }
@@ -53,6 +58,36 @@ impl Session<'_> {
             .enumerate()
             .filter_map(|(table, index)| tables.contains(&table).then_some(index));
         self.pipeline.sink.open(indexes.collect(), &self.writer).await
+    }
+
+    /// Catches the changes to a column that a sink table's own schema does not show.
+    fn note_columns(&self, table: usize) -> Result<()> {
+        let (schema, mut manifest) = (&self.indexes[table].table, self.lease.manifest());
+        let state = manifest.table(&schema.name);
+        for Column { sink_name: name, sql_type, kind, .. } in &schema.columns {
+            let old = state.columns.entry(name.clone()).or_insert(sql_type.clone());
+            if classify(old).0 != *kind {
+                let (target, advice) = (&schema.target, schema.new_target_advice());
+                bail!(Stop::Usage(format!(
+                    "column {name} of {target} was {old}, and the schema now makes it {sql_type}. {advice}"
+                )));
+            }
+            if state.retired.contains(name) && self.scans.is_some() {
+                state.load.want_full_scan(Version(-1));
+            } else if state.retired.contains(name) {
+                tracing::warn!(
+                    "column {name} of {} is back; rows that have not changed since it left still show its old values",
+                    schema.name
+                );
+            }
+        }
+        state.retired = state
+            .columns
+            .keys()
+            .filter(|name| schema.columns.iter().all(|c| c.sink_name != **name))
+            .cloned()
+            .collect();
+        Ok(())
     }
 
     async fn finish_opening(&mut self, table: usize) -> Result<()> {
@@ -88,7 +123,7 @@ impl Session<'_> {
     fn expects(&self, table: usize, digest: Digest) -> bool {
         let mut manifest = self.lease.manifest();
         let digests = &manifest.table(&self.indexes[table].table.name).digests;
-        digests.is_empty() || digests.contains(&digest)
+        self.pipeline.sink.reader().is_none() || digests.is_empty() || digests.contains(&digest)
     }
 
     async fn meet_damage(&mut self, table: usize, what: &str, found: Digest) -> Result<()> {

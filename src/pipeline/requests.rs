@@ -54,8 +54,9 @@ impl Pipeline {
             if self.sink.reader().is_none() {
                 (state.ledger, state.horizon) = (Vec::new(), None);
             }
-            if let Some(start) = start.time().filter(|_| self.database.is_some()) {
-                state.load.want_full_scan(Version::at(start));
+            // The positions were the only evidence of a gap, if there was one.
+            if self.database.is_some() {
+                state.load.want_full_scan(Version::at(self.clock.now()));
             }
         }
         manifest.finish_request(request);

@@ -14,7 +14,7 @@ use super::{
     watermarks::{Watermarks, settled},
 };
 use crate::{
-    model::{Origin, Start, Time, Version},
+    model::{Kind, Origin, Start, Time, Version},
     normalize::Normalizer,
     observe::Trouble,
     scan::{Advance, Job, Range, Scanner, Step},
@@ -278,7 +278,11 @@ impl Session<'_> {
         let sets_lookback = schema.lookback.is_some() && load.lookback_cursor.is_none();
         if let Some(scan) = load.running.filter(|_| load.wanted.is_none()) {
             let compares = scan.from.is_none() && !scan.is_first && scans.scanner.reader.is_some();
-            let range = Range { lookback: None, from: scan.from, after: scan.cursor };
+            // The sink keeps too little of these to look a row up by, so every row must be met.
+            let starts_over = compares
+                && schema.key_columns().any(|column| matches!(column.kind, Kind::Timetz | Kind::Interval));
+            let range =
+                Range { lookback: None, from: scan.from, after: scan.cursor.filter(|_| !starts_over) };
             return Some((Job { table, version: scan.version, range, compares, sets_lookback }, scan.rows));
         }
         let version = *scans.ready.get(&table).filter(|_| load.wanted.is_none())?;

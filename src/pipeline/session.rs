@@ -15,8 +15,8 @@ use super::{
     scans::Scans,
 };
 use crate::{
-    model::{Changes, Origin, Stop, TableName, Version},
-    normalize::Normalizer,
+    model::{Changes, Origin, Stop, Version},
+    normalize::{Normalizer, Unknown},
     observe::{Role, Trouble},
     schema::Tables,
     sink::Writer,
@@ -53,7 +53,9 @@ pub struct Session<'p> {
     pub scans: Option<Scans>,
     pub seal_at: Instant,
     pub collected_at: Instant,
-    unknown_names: (BTreeSet<(TableName, Option<String>)>, Instant),
+    /// Found while a batch was sealed, and considered with the next page.
+    pub unknown_in_chunks: Unknown,
+    unknown_names: (Unknown, Instant),
 }
 
 impl<'p> Session<'p> {
@@ -89,6 +91,7 @@ impl<'p> Session<'p> {
             scans: Scans::new(pipeline, &normalizer, budget, &manifest.mirror),
             seal_at: Instant::now() + commit.interval,
             collected_at: Instant::now(),
+            unknown_in_chunks: Unknown::new(),
             unknown_names: (BTreeSet::new(), Instant::now()),
             normalizer,
             pipeline,
@@ -162,6 +165,7 @@ impl<'p> Session<'p> {
     /// Returns the new tables if the page shows that the schema has changed; it is then read again.
     async fn accept(&mut self, page: ParsedPage) -> Result<Option<Tables>> {
         let ParsedPage { mut parsed, records, positions, shards } = page;
+        parsed.unknown.append(&mut self.unknown_in_chunks);
         if let Some(tables) = self.reconsider_schema(std::mem::take(&mut parsed.unknown)).await? {
             return Ok(Some(tables));
         }
@@ -196,10 +200,7 @@ impl<'p> Session<'p> {
         if overflows && open.records > 0 { self.commit().await } else { Ok(()) }
     }
 
-    async fn reconsider_schema(
-        &mut self,
-        mut unknown: BTreeSet<(TableName, Option<String>)>,
-    ) -> Result<Option<Tables>> {
+    async fn reconsider_schema(&mut self, mut unknown: Unknown) -> Result<Option<Tables>> {
         let (known, since) = &mut self.unknown_names;
         if since.elapsed() > RECONSIDER_EVERY {
             (*known, *since) = (BTreeSet::new(), Instant::now());
@@ -229,7 +230,7 @@ impl<'p> Session<'p> {
         if self.scans.is_none() {
             bail!(Stop::Attention(format!(
                 "records are lost: {}. Add a [database] and the mirror repairs itself, or accept the loss with \
-                 `dsql-mirror checkpoint reset`",
+                 `dsql-mirror checkpoint reset --to earliest`",
                 gap.what
             )));
         }

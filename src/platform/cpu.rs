@@ -22,7 +22,9 @@ pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> im
     }
     let (done, outcome) = tokio::sync::oneshot::channel();
     rayon_core::spawn_fifo(move || drop(done.send(catch_unwind(AssertUnwindSafe(work)))));
-    Either::Right(async { outcome.await.expect("the pool runs every job").unwrap_or_else(|panic| resume_unwind(panic)) })
+    Either::Right(async {
+        outcome.await.expect("the pool runs every job").unwrap_or_else(|panic| resume_unwind(panic))
+    })
 }
 
 /// For work that borrows. Other futures of the calling task wait meanwhile.

@@ -28,13 +28,14 @@ const COLUMN_OPTIONS: &[&str] = &[
     "USING",
 ];
 
+const TEMPORARY: &str = "pg_temp";
+
 pub fn parse(script: &str) -> Result<Vec<SourceTable>, String> {
-    let mut catalog = Catalog { default_schema: "public".into(), ..Catalog::default() };
+    let mut catalog = Catalog::default();
     statements::for_each(script, |statement| catalog.run(statement))?;
-    Ok(catalog
-        .tables
-        .into_iter()
-        .map(|(name, shape)| SourceTable { name, columns: shape.columns, key: shape.key })
+    let tables = catalog.tables.into_iter().filter(|(name, _)| name.schema != TEMPORARY);
+    Ok(tables
+        .map(|(name, Shape { columns, key, renames, .. })| SourceTable { name, columns, key, renames })
         .collect())
 }
 
@@ -44,7 +45,12 @@ struct Catalog {
     domains: BTreeMap<TableName, String>,
     /// Unique indexes, which may later be made the primary key.
     indexes: BTreeMap<String, Vec<String>>,
-    default_schema: String,
+    /// Empty means `public`.
+    search_path: Vec<String>,
+    /// The path to go back to when the transaction ends.
+    outer_path: Option<Vec<String>>,
+    /// A `DO` block makes its own checks, which cannot be followed here.
+    is_in_block: bool,
 }
 
 #[derive(Clone, Default)]
@@ -52,6 +58,7 @@ struct Shape {
     columns: Vec<(String, String)>,
     key: Vec<String>,
     key_name: String,
+    renames: Vec<(String, String)>,
 }
 
 impl Catalog {
@@ -68,7 +75,7 @@ impl Catalog {
                 self.tables.remove(&self.qualified(&mut item)?);
             }
         } else if eat(t, "CREATE DOMAIN") {
-            let domain = self.qualified(t)?;
+            let domain = self.new_name(t)?;
             eat(t, "AS");
             self.domains.insert(domain, self.data_type(t)?);
         } else if eat(t, "CREATE UNIQUE INDEX") {
@@ -84,13 +91,25 @@ impl Catalog {
             let moved = |n: TableName| if n.schema == old { TableName::new(&new, n.table) } else { n };
             self.tables =
                 std::mem::take(&mut self.tables).into_iter().map(|(n, shape)| (moved(n), shape)).collect();
-        } else if eat(t, "SET search_path") || eat(t, "SET LOCAL search_path") {
-            let schemas = t.iter().skip(1).filter_map(|token| match &token.token {
-                Token::SingleQuotedString(text) => text.split(',').next().map(str::to_owned),
-                _ => name(&mut std::slice::from_ref(token)).ok(),
-            });
-            let mut usable = schemas.filter(|schema| !["", "$user", "default"].contains(&schema.as_str()));
-            self.default_schema = usable.next().unwrap_or("public".into());
+        } else if eat(t, "SET search_path") || eat(t, "RESET search_path") || eat(t, "RESET ALL") {
+            self.search_path = search_path(t);
+        } else if eat(t, "SET LOCAL search_path") {
+            let outer = std::mem::replace(&mut self.search_path, search_path(t));
+            self.outer_path.get_or_insert(outer);
+        } else if eat(t, "COMMIT") {
+            self.search_path = self.outer_path.take().unwrap_or(self.search_path.clone());
+        } else if eat(t, "CREATE TEMP TABLE") || eat(t, "CREATE TEMPORARY TABLE") {
+            eat(t, "IF NOT EXISTS");
+            self.tables.insert(TableName::new(TEMPORARY, name(t)?), Shape::default());
+        } else if eat(t, "ALTER INDEX")
+            && let Some(mut new) = find(t, "RENAME TO")
+        {
+            eat(t, "IF EXISTS");
+            let (old, new) = (self.qualified(t)?.table, name(&mut new)?);
+            self.tables
+                .values_mut()
+                .filter(|shape| shape.key_name == old)
+                .for_each(|shape| shape.key_name.clone_from(&new));
         } else if starts_with(all, "DO") {
             return self.run_block(all);
         } else if !["GRANT", "REVOKE", "CREATE EVENT"].iter().any(|words| starts_with(all, words)) {
@@ -108,20 +127,42 @@ impl Catalog {
         else {
             return Ok(());
         };
-        statements::for_each(&body.value, |statement| {
+        let was_in_block = std::mem::replace(&mut self.is_in_block, true);
+        let outcome = statements::for_each(&body.value, |statement| {
+            if find(statement, "EXECUTE").is_some_and(builds_table_ddl) {
+                return Err(
+                    "EXECUTE shapes a table in a way that cannot be read; use the output of pg_dump -s"
+                        .into(),
+                );
+            }
             let before = until(statement, &["CREATE TABLE", "ALTER TABLE", "DROP TABLE", "CREATE DOMAIN"]);
             self.run(&statement[before.len()..])
-        })
-        .map_err(|error| format!("in the DO block's {error}"))
+        });
+        self.is_in_block = was_in_block;
+        outcome.map_err(|error| format!("in the DO block's {error}"))
     }
 
-    fn qualified(&self, tokens: &mut Tokens) -> Result<TableName, String> {
-        let mut found = TableName::new(&self.default_schema, name(tokens)?);
+    /// The name of something that is being created.
+    fn new_name(&self, tokens: &mut Tokens) -> Result<TableName, String> {
+        let mut found =
+            TableName::new(self.search_path.first().map_or("public", String::as_str), name(tokens)?);
         while tokens.first().is_some_and(|token| token.token == Token::Period) {
             *tokens = &tokens[1..];
             found = TableName::new(found.table, name(tokens)?);
         }
         Ok(found)
+    }
+
+    /// The name of something that exists, looked for along the search path.
+    fn qualified(&self, tokens: &mut Tokens) -> Result<TableName, String> {
+        let (before, written) = (tokens.len(), self.new_name(tokens)?);
+        let schemas = [TEMPORARY].into_iter().chain(self.search_path.iter().map(String::as_str));
+        let mut candidates = schemas
+            .filter(|_| before - tokens.len() == 1)
+            .map(|schema| TableName::new(schema, &written.table));
+        Ok(candidates
+            .find(|name| self.tables.contains_key(name) || self.domains.contains_key(name))
+            .unwrap_or(written.clone()))
     }
 
     fn data_type(&self, tokens: Tokens) -> Result<String, String> {
@@ -144,8 +185,8 @@ impl Catalog {
     }
 
     fn create_table(&mut self, t: &mut Tokens) -> Result<(), String> {
-        let if_absent = eat(t, "IF NOT EXISTS");
-        let table = self.qualified(t)?;
+        let if_absent = eat(t, "IF NOT EXISTS") || self.is_in_block;
+        let table = self.new_name(t)?;
         if self.tables.contains_key(&table) {
             return if if_absent { Ok(()) } else { Err(format!("table {table} is created twice")) };
         }
@@ -216,7 +257,7 @@ impl Catalog {
             };
         }
         eat(t, "COLUMN");
-        let if_absent = eat(t, "IF NOT EXISTS");
+        let if_absent = eat(t, "IF NOT EXISTS") || self.is_in_block;
         let column = name(t)?;
         if shape.at(&column).is_ok() {
             return if if_absent { Ok(()) } else { Err(format!("column {column} is declared twice")) };
@@ -251,6 +292,9 @@ impl Catalog {
         eat(t, "ONLY");
         let mut table = self.qualified(t)?;
         lone(t)?;
+        if table.schema == TEMPORARY {
+            return Ok(());
+        }
         let Some(mut shape) = self.tables.remove(&table) else {
             // Dumps also say ALTER TABLE of views and sequences, to set an owner or a default.
             let shapes_it = clauses(t).iter().any(|action| starts_with(action, "ADD"));
@@ -298,7 +342,7 @@ impl Catalog {
             }
         } else if eat(t, "DROP") {
             eat(t, "COLUMN");
-            let if_present = eat(t, "IF EXISTS");
+            let if_present = eat(t, "IF EXISTS") || self.is_in_block;
             let column = name(t)?;
             match shape.at(&column) {
                 Ok(at) => drop(shape.columns.remove(at)),
@@ -321,6 +365,8 @@ impl Catalog {
             let (old, _, new) = (name(t)?, eat(t, "TO"), name(t)?);
             let at = shape.at(&old)?;
             shape.key.iter_mut().filter(|column| **column == old).for_each(|column| column.clone_from(&new));
+            shape.renames.iter_mut().filter(|(_, now)| *now == old).for_each(|(_, now)| now.clone_from(&new));
+            shape.renames.push((old, new.clone()));
             shape.columns[at].0 = new;
         } else if HARMLESS.iter().any(|words| starts_with(t, words)) {
         } else if eat(t, "ALTER") {
@@ -356,6 +402,23 @@ impl Shape {
             .iter()
             .try_for_each(|column| self.at(column).map(drop).map_err(|e| format!("{e} for the primary key")))
     }
+}
+
+/// From what follows `search_path`.
+fn search_path(tokens: Tokens) -> Vec<String> {
+    let schemas = tokens.iter().skip(1).flat_map(|token| match &token.token {
+        Token::SingleQuotedString(text) => text.split(',').map(|schema| schema.trim().to_owned()).collect(),
+        _ => Vec::from_iter(name(&mut std::slice::from_ref(token))),
+    });
+    schemas.filter(|schema| !["", "$user", "default", "pg_catalog"].contains(&schema.as_str())).collect()
+}
+
+fn builds_table_ddl(tokens: Tokens) -> bool {
+    let text =
+        tokens.iter().map(|token| token.token.to_string().to_uppercase()).collect::<Vec<_>>().join(" ");
+    let alters = [" COLUMN ", " RENAME ", " PRIMARY KEY"].iter().any(|part| text.contains(part))
+        || (text.contains(" ADD ") && !text.contains(" ADD CONSTRAINT "));
+    text.contains("CREATE TABLE") || (text.contains("ALTER TABLE") && alters)
 }
 
 fn names(t: &mut Tokens) -> Result<Vec<String>, String> {

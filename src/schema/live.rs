@@ -36,8 +36,12 @@ pub async fn read_live(database: &Database) -> Result<Vec<SourceTable>> {
         while let Some(base) = domains.get(&sql_type.0) {
             sql_type = base;
         }
-        let empty =
-            || SourceTable { name: name.clone(), columns: Vec::new(), key: vec![String::new(); key.len()] };
+        let empty = || SourceTable {
+            name: name.clone(),
+            columns: Vec::new(),
+            renames: Vec::new(),
+            key: vec![String::new(); key.len()],
+        };
         let table = tables.entry(name.clone()).or_insert_with(empty);
         if let Some(at) = key.iter().position(|&n| n == number) {
             table.key[at].clone_from(&column);

@@ -38,6 +38,9 @@ pub fn map(source: Vec<SourceTable>, config: &Config) -> Result<Tables, String> 
     if let Some(name) = config.tables.keys().map(ToString::to_string).find(|name| !known.contains(name)) {
         return Err(format!("table.{name:?}: the schema has no such table{}", hint(&name, &known)));
     }
+    for pattern in config.filter.unmatched(&known) {
+        tracing::warn!("tables.include: {pattern} matches no table{}", hint(pattern, &known));
+    }
     let watermarks = config.database.as_ref().and_then(|database| database.watermark_table.clone());
     let wanted =
         source.into_iter().filter(|t| config.filter.admits(&t.name) && Some(&t.name) != watermarks.as_ref());
@@ -80,7 +83,16 @@ fn map_table(source: SourceTable, settings: TableConfig, sink: &SinkConfig) -> R
         );
         aliases.retain(|alias| alias != name);
         let (kind, sql_type) = classify(declared);
-        columns.push(Column { name: name.clone(), sink_name: fold(newest), aliases, sql_type, kind });
+        let formerly =
+            source.renames.iter().filter(|(_, new)| new == name).map(|(old, _)| old.clone()).collect();
+        columns.push(Column {
+            name: name.clone(),
+            sink_name: fold(newest),
+            aliases,
+            formerly,
+            sql_type,
+            kind,
+        });
     }
     let names_of = |column: &Column| [column.name.clone()].into_iter().chain(column.aliases.clone());
     let known: Vec<_> = columns.iter().flat_map(names_of).collect();

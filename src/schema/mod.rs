@@ -10,6 +10,7 @@ use anyhow::{Result, bail};
 pub use ddl::parse;
 pub(crate) use live::{read_live, to_ddl};
 pub use mapping::{Tables, map};
+pub use types::classify;
 
 use crate::{
     config::{Config, SchemaConfig, read_text},
@@ -26,6 +27,8 @@ pub struct SourceTable {
     /// Name and type, in order.
     pub columns: Vec<(String, String)>,
     pub key: Vec<String>,
+    /// Each former name of a column, with its present one.
+    pub renames: Vec<(String, String)>,
 }
 
 /// A schema file, where there is one, takes the place of the live catalog.

@@ -11,13 +11,15 @@ pub type Tokens<'a> = &'a [TokenWithSpan];
 /// Calls `each` with every statement's tokens, without comments, and its first line.
 pub fn for_each(script: &str, mut each: impl FnMut(Tokens) -> Result<(), String>) -> Result<(), String> {
     let (mut text, mut first_line, mut in_copy_data) = (String::new(), 0, false);
+    let mut is_undoing = false;
     let (mut lines, mut next_try) = (script.split_inclusive('\n').enumerate().peekable(), 0);
     while let Some((number, line)) = lines.next() {
         if text.is_empty() {
             first_line = number as u64;
         }
-        // psql's own commands and the rows of a COPY are not SQL.
-        let skipped = in_copy_data || line.trim_start().starts_with('\\');
+        // psql's own commands and the rows of a COPY are not SQL, and a migration's way back is not run.
+        is_undoing = direction(line).unwrap_or(is_undoing);
+        let skipped = is_undoing || in_copy_data || line.trim_start().starts_with('\\');
         in_copy_data &= line.trim_end() != "\\.";
         text.push_str(if skipped { "\n" } else { line });
         let is_last = lines.peek().is_none();
@@ -49,6 +51,13 @@ pub fn for_each(script: &str, mut each: impl FnMut(Tokens) -> Result<(), String>
         next_try = 0;
     }
     Ok(())
+}
+
+/// True where the "down" half of a goose, dbmate or sql-migrate file begins, false at an "up".
+fn direction(line: &str) -> Option<bool> {
+    let marker = line.trim().strip_prefix("--")?.trim().to_lowercase();
+    let word = ["+goose ", "migrate:", "+migrate "].iter().find_map(|tool| marker.strip_prefix(tool))?;
+    ["up", "down"].iter().position(|way| word.starts_with(way)).map(|way| way == 1)
 }
 
 fn is_word(token: &TokenWithSpan, word: &str) -> bool {

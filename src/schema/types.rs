@@ -5,7 +5,9 @@ use crate::model::Kind;
 /// The type's kind, and its name as `format_type` spells it. A type that is not built in, such
 /// as an enum or an array, is carried as text.
 pub fn classify(declared: &str) -> (Kind, String) {
-    let text = declared.to_lowercase().replace("pg_catalog.", "").replace('"', "");
+    // A quoted name, such as an enum called "Interval", keeps its case.
+    let text = if declared.contains('"') { declared.to_owned() } else { declared.to_lowercase() };
+    let text = text.replace("pg_catalog.", "").replace('"', "");
     let (name, modifiers) = match (text.split_once('('), text.rsplit_once(')')) {
         (Some((before, rest)), Some((_, after))) => {
             (format!("{before} {after}"), rest.split(')').next().unwrap_or_default())
@@ -83,6 +85,7 @@ mod tests {
             ("numeric(5, -2)", Kind::WideNumeric { scale: 0 }, "numeric(5,-2)"),
             ("numeric(2,5)", Kind::WideNumeric { scale: 5 }, "numeric(2,5)"),
             ("interval day to second(3)", Kind::Interval, "interval"),
+            ("\"Interval\"", Kind::Other, "text"),
             ("integer[]", Kind::Other, "text"),
             ("numeric(5,2)[]", Kind::Other, "text"),
         ] {

@@ -56,7 +56,19 @@ impl Existing {
                         "already has both {a} and {b}, so `renamed` cannot make them one column"
                     ));
                 }
-                _ => places.push(found.first().copied()),
+                [at] => places.push(Some(at)),
+                [] => {
+                    let is_stored = |old: &&String| {
+                        self.columns.iter().any(|(name, _)| *name == fold(old) && !is_taken(table, name))
+                    };
+                    if let Some(old) = column.formerly.iter().find(is_stored) {
+                        return refuse(format!(
+                            "has column {old}, which the schema renames. To keep its values, set `renamed` = {{ {old:?} = {:?} }}",
+                            column.name
+                        ));
+                    }
+                    places.push(None);
+                }
             }
         }
         let key: Option<Vec<_>> =

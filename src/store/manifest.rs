@@ -59,6 +59,12 @@ pub struct Checkpoint {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TableState {
     pub target: String,
+    /// Every column that it has had, by its name in the sink, with its source type.
+    #[serde(default)]
+    pub columns: BTreeMap<String, String>,
+    /// Those that are not being written now.
+    #[serde(default)]
+    pub retired: BTreeSet<String>,
     /// What the sink table may hold: one, or two while a batch is in flight.
     pub digests: Vec<Digest>,
     /// A mismatch was reported, so `checkpoint reset` accepts the table as it is.
@@ -87,7 +93,8 @@ impl Load {
 
     /// Asks for a full scan at a version past `after`, in place of any other.
     pub fn want_full_scan(&mut self, after: Version) {
-        let after = after.max(self.wanted.as_ref().map_or(after, |wanted| wanted.after));
+        let earlier = self.wanted.as_ref().map(|wanted| wanted.after).max(self.again_after);
+        let after = after.max(earlier.unwrap_or(after));
         self.wanted = Some(Wanted { after, from: None });
     }
 }

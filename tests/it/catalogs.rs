@@ -17,7 +17,12 @@ use crate::support::{
 };
 
 fn forward(sent: &Request) -> (u16, String) {
-    request(&sent.method, &format!("{}{}", service("MINISTACK"), sent.path), &[("content-type", "application/json")], sent.body.to_vec())
+    request(
+        &sent.method,
+        &format!("{}{}", service("MINISTACK"), sent.path),
+        &[("content-type", "application/json")],
+        sent.body.to_vec(),
+    )
 }
 
 fn is_commit(request: &Request) -> bool {
@@ -25,10 +30,15 @@ fn is_commit(request: &Request) -> bool {
 }
 
 /// Passes bytes on to `target`, first showing each piece that the client sent to `watch`.
-fn relay(target: String, tls: Option<tokio_rustls::TlsAcceptor>, watch: impl Fn(&str) + Clone + Send + Sync + 'static) -> String {
+fn relay(
+    target: String,
+    tls: Option<tokio_rustls::TlsAcceptor>,
+    watch: impl Fn(&str) + Clone + Send + Sync + 'static,
+) -> String {
     use tokio::io::{AsyncReadExt, AsyncWriteExt, copy, copy_bidirectional};
     let listener = RUNTIME.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
-    let address = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr().unwrap());
+    let address =
+        format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr().unwrap());
     RUNTIME.spawn(async move {
         while let Ok((mut client, _)) = listener.accept().await {
             let (mut server, tls, watch) = (TcpStream::connect(&target["http://".len()..]).await.unwrap(), tls.clone(), watch.clone());
@@ -79,7 +89,10 @@ fn c1_a_commit_whose_reply_is_lost_or_late_is_applied_once() {
             _ => forward(&request),
         }
     });
-    let (project, history) = (in_rest_catalog(Project::new(TWO_TABLES, "commit.max_records = 30"), "rest", Some(&proxy)), History::new(1, 300, 20));
+    let (project, history) = (
+        in_rest_catalog(Project::new(TWO_TABLES, "commit.max_records = 30"), "rest", Some(&proxy)),
+        History::new(1, 300, 20),
+    );
     assert_mentions(&project.mirror(&history.records), &["503"]);
     assert_eq!(versions(&project.outside("rows", "public.t")), history.expected["t"]);
     assert!(history.is_in(&project));
@@ -129,7 +142,9 @@ fn c5_commits_go_on_during_a_slow_compaction_which_keeps_their_deletes() {
         eventually("the commit is done", || worker.status()["records"]["applied"] == 25 + id);
     }
     hold.store(false, SeqCst);
-    eventually("it is committed", || project.outside("facts", "public.t")[0]["metadata"].to_string().contains("\"replace\""));
+    eventually("it is committed", || {
+        project.outside("facts", "public.t")[0]["metadata"].to_string().contains("\"replace\"")
+    });
     project.feed(&[delete(23, 30)]);
     eventually("the index has followed", || worker.status()["records"]["applied"] == 35);
     let expected: Vec<_> = (1..10).step_by(2).map(|id| (id, 20)).chain((10..23).map(|id| (id, 10))).collect();
@@ -146,14 +161,22 @@ fn c8_tokens_and_vended_credentials_are_renewed_without_a_restart() {
     let guard = serve(move |sent| {
         let token = format!("token-{}", current.load(SeqCst));
         match sent.path.as_str() {
-            "/iceberg/v1/oauth/tokens" if String::from_utf8_lossy(&sent.body).contains("client_secret=hunter2") => {
+            "/iceberg/v1/oauth/tokens"
+                if String::from_utf8_lossy(&sent.body).contains("client_secret=hunter2") =>
+            {
                 (200, json!({"access_token": token, "expires_in": 3600}).to_string())
             }
-            path if sent.header("authorization") == format!("Bearer {token}") => request(&sent.method, &format!("{catalog}{path}"), &[], sent.body.to_vec()),
+            path if sent.header("authorization") == format!("Bearer {token}") => {
+                request(&sent.method, &format!("{catalog}{path}"), &[], sent.body.to_vec())
+            }
             _ => (401, String::new()),
         }
     });
-    let project = in_rest_catalog(Project::new(SCHEMA, "sink = { client_id = 'me', client_secret = 'hunter2' }"), "rest", Some(&guard));
+    let project = in_rest_catalog(
+        Project::new(SCHEMA, "sink = { client_id = 'me', client_secret = 'hunter2' }"),
+        "rest",
+        Some(&guard),
+    );
     let worker = project.start();
     for id in 1..=2 {
         generation.store(id, SeqCst);
@@ -171,19 +194,28 @@ fn c8_tokens_and_vended_credentials_are_renewed_without_a_restart() {
 #[test]
 fn glue_is_reached_with_sigv4_under_its_prefix_and_names() {
     let direct = in_rest_catalog(Project::new("", ""), "rest", None);
-    let prefix: String = url::form_urlencoded::byte_serialize(direct.catalog["warehouse"].as_str().unwrap().as_bytes()).collect();
-    let proxy = serve(move |mut request| match request.header("authorization").contains("/us-east-1/glue/aws4_request") {
-        true if request.path.starts_with("/iceberg/v1/config?warehouse=111122223333") => (200, "{}".into()),
-        true if request.path.starts_with("/iceberg/v1/catalogs/111122223333/") => {
-            request.path = request.path.replace("catalogs/111122223333", &prefix);
-            forward(&request)
+    let prefix: String =
+        url::form_urlencoded::byte_serialize(direct.catalog["warehouse"].as_str().unwrap().as_bytes())
+            .collect();
+    let proxy = serve(move |mut request| {
+        match request.header("authorization").contains("/us-east-1/glue/aws4_request") {
+            true if request.path.starts_with("/iceberg/v1/config?warehouse=111122223333") => {
+                (200, "{}".into())
+            }
+            true if request.path.starts_with("/iceberg/v1/catalogs/111122223333/") => {
+                request.path = request.path.replace("catalogs/111122223333", &prefix);
+                forward(&request)
+            }
+            _ => (403, String::new()),
         }
-        _ => (403, String::new()),
     });
     let bucket = crate::support::services::unique();
     crate::support::services::call("s3", "PUT", &format!("{}/{bucket}", service("MINISTACK")), "", "");
-    let settings = format!("sink = {{ catalog = 'glue', warehouse = '111122223333', location = 's3://{bucket}/lake', url = '{proxy}/iceberg' }}");
-    let project = Project::new(r#"CREATE TABLE "_Order Lines" (id int PRIMARY KEY)"#, &settings).env("AWS_ENDPOINT_URL", &service("MINISTACK"));
+    let settings = format!(
+        "sink = {{ catalog = 'glue', warehouse = '111122223333', location = 's3://{bucket}/lake', url = '{proxy}/iceberg' }}"
+    );
+    let project = Project::new(r#"CREATE TABLE "_Order Lines" (id int PRIMARY KEY)"#, &settings)
+        .env("AWS_ENDPOINT_URL", &service("MINISTACK"));
     project.mirror(&[change("c", "_Order Lines", 10, r#"{"id":1}"#)]);
     assert_eq!(versions(&direct.outside("rows", "public.x_order_lines")), [(1, 10)]);
 }
@@ -192,11 +224,17 @@ fn glue_is_reached_with_sigv4_under_its_prefix_and_names() {
 fn a_large_file_goes_up_in_parts() {
     let parts = Arc::new(AtomicU32::new(0));
     let counted = parts.clone();
-    let storage = relay(service("MINISTACK"), None, move |sent| _ = counted.fetch_add(sent.contains("partNumber=").into(), SeqCst));
+    let storage = relay(service("MINISTACK"), None, move |sent| {
+        _ = counted.fetch_add(sent.contains("partNumber=").into(), SeqCst)
+    });
     let proxy = catalog_with_storage(storage, || json!({}));
     let project = in_rest_catalog(Project::new(SCHEMA, "commit.interval = '1h'"), "rest", Some(&proxy));
     let noise = || (0..100_000).map(|_| format!("{:032x}", rand::random::<u128>())).collect::<String>();
-    project.mirror(&(0..7).map(|id| change("c", "t", 10, &json!({"id": id, "note": noise()}).to_string())).collect::<Vec<_>>());
+    project.mirror(
+        &(0..7)
+            .map(|id| change("c", "t", 10, &json!({"id": id, "note": noise()}).to_string()))
+            .collect::<Vec<_>>(),
+    );
     assert_eq!((parts.load(SeqCst), project.outside("rows", "public.t").len()), (2, 7));
 }
 
@@ -205,8 +243,16 @@ fn catalog_and_storage_are_reached_over_tls() {
     let folder = service("TLS");
     let certificate = CertificateDer::from_pem_file(format!("{folder}/server.pem")).unwrap();
     let key = PrivateKeyDer::from_pem_file(format!("{folder}/server.key")).unwrap();
-    let builder = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-    let tls = Arc::new(builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth().with_single_cert(vec![certificate], key).unwrap());
+    let builder =
+        rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let tls = Arc::new(
+        builder
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate], key)
+            .unwrap(),
+    );
     let storage = relay(service("MINISTACK"), Some(tls.clone().into()), |_| {});
     let catalog = relay(catalog_with_storage(storage, || json!({})), Some(tls.into()), |_| {});
     let project = in_rest_catalog(Project::new(SCHEMA, ""), "rest", Some(&catalog));

@@ -12,11 +12,19 @@ fn causes(project: &Project) -> String {
 #[test]
 fn b1_bad_records_are_stored_once_and_the_good_ones_flow_on() {
     let project = Project::new(SCHEMA, "");
-    let mut records = vec![upsert(1, 10).into_bytes(), b"{\"secret\": oops".to_vec(), b"{\"op\":\"\xff\"}".to_vec()];
-    records.extend(chunked("t", 10, r#"{"id":2,"note":"secret"}"#, 1).iter().map(|piece| piece.replace("secret", "secreT").into_bytes()));
+    let mut records =
+        vec![upsert(1, 10).into_bytes(), b"{\"secret\": oops".to_vec(), b"{\"op\":\"\xff\"}".to_vec()];
+    records.extend(
+        chunked("t", 10, r#"{"id":2,"note":"secret"}"#, 1)
+            .iter()
+            .map(|piece| piece.replace("secret", "secreT").into_bytes()),
+    );
     records.push(upsert(3, 10).into_bytes());
     assert!(!project.mirror(&records).contains("secre"), "row values stay out of the log");
-    assert_mentions(&causes(&project), &[":2\" \"the record is not valid JSON", ":3\" \"the record is not UTF-8", "crc32c"]);
+    assert_mentions(
+        &causes(&project),
+        &[":2\" \"the record is not valid JSON", ":3\" \"the record is not UTF-8", "crc32c"],
+    );
     let before = project.letters();
     project.exits(0, "checkpoint reset");
     project.run();
@@ -47,9 +55,25 @@ fn replay_under_a_running_worker_overwrites_nothing_newer() {
 #[test]
 fn records_past_the_limits_are_dead_letters() {
     let project = Project::new(SCHEMA, "");
-    let claim = chunked("t", 10, r#"{"id":9}"#, 1).remove(0).replace(r#""total_fragments":1"#, r#""total_fragments":4000000000"#);
-    project.mirror(&[upsert(1, 10), "x".repeat(25 << 20), upsert(2, 10), "[".repeat(1_000_000), claim, upsert(3, 10)]);
-    assert_mentions(&causes(&project), &[":2\" \"the record is larger than the limit of 10 MiB", ":4\" \"the record is JSON nested", "1,024"]);
+    let claim = chunked("t", 10, r#"{"id":9}"#, 1)
+        .remove(0)
+        .replace(r#""total_fragments":1"#, r#""total_fragments":4000000000"#);
+    project.mirror(&[
+        upsert(1, 10),
+        "x".repeat(25 << 20),
+        upsert(2, 10),
+        "[".repeat(1_000_000),
+        claim,
+        upsert(3, 10),
+    ]);
+    assert_mentions(
+        &causes(&project),
+        &[
+            ":2\" \"the record is larger than the limit of 10 MiB",
+            ":4\" \"the record is JSON nested",
+            "1,024",
+        ],
+    );
     assert_eq!((project.letters().len(), project.versions("t").len()), (3, 3));
 }
 

@@ -82,10 +82,12 @@ fn a9_a_late_file_under_an_earlier_name_and_a_replaced_one_are_read() {
 #[test]
 fn files_as_people_save_them_give_the_same_rows() {
     let project = Project::new("", "");
-    let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    let utf16 =
+        |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
     project.write("schema.sql", utf16(&format!("-- größe\r\n{SCHEMA}\r\n")));
     project.write("mirror.toml", format!("\u{feff}{}", project.read("mirror.toml").replace('\n', "\r\n")));
-    project.write("stream/windows.jsonl", format!("\u{feff}{}\r\n\r\n  \r\n{}", upsert(1, 10), upsert(2, 10)));
+    project
+        .write("stream/windows.jsonl", format!("\u{feff}{}\r\n\r\n  \r\n{}", upsert(1, 10), upsert(2, 10)));
     project.write("stream/joined.gz", [gzip(&(upsert(3, 10) + "\n")), gzip(&upsert(4, 10))].concat());
     project.write("stream/spaced", r#" { "source": {"table": "t", "ts_ns": 10, "schema": "public"}, "new": [{}], "after": {"note": null, "id": 5}, "op": "r" }"#);
     project.write("stream/empty", "");
@@ -109,7 +111,10 @@ fn a_file_that_is_still_being_written_is_read_as_it_grows() {
         }
         assert_eq!(project.run().contains("ends partway"), third < 2);
     }
-    assert_eq!(project.status()["records"], serde_json::json!({"applied": 3000, "superseded": 0, "excluded": 0, "parked": 0, "dead_letter": 0}));
+    assert_eq!(
+        project.status()["records"],
+        serde_json::json!({"applied": 3000, "superseded": 0, "excluded": 0, "parked": 0, "dead_letter": 0})
+    );
 }
 
 #[test]
@@ -122,4 +127,25 @@ fn an_archive_on_s3_is_replayed() {
     let project = Project::new(TWO_TABLES, &format!("source.path = 's3://{bucket}/archive'"));
     project.run();
     assert!(history.is_in(&project));
+}
+
+#[test]
+fn start_passes_over_only_the_files_that_are_there_at_first() {
+    let project = Project::new(SCHEMA, "source.start = 'latest'");
+    project.mirror(&[upsert(1, 10)]);
+    project.feed(&[upsert(2, 10)]);
+    fs::File::open(project.path("stream/00001.jsonl")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    project.run();
+    assert_eq!(project.versions("t"), [(2, 10)]);
+}
+
+#[test]
+fn a_record_that_is_cut_inside_a_number_waits_for_the_rest() {
+    let (project, record) = (Project::new(SCHEMA, ""), upsert(-1, 10));
+    let (first, rest) = record.split_at(record.find('-').unwrap() + 1);
+    for part in [first, rest] {
+        append(&project, "stream/growing", part.as_bytes());
+        project.run();
+    }
+    assert_eq!((project.versions("t"), project.letters().len()), (vec![(-1, 10)], 0));
 }

@@ -16,20 +16,30 @@ fn d1_every_record_arrives_through_a_split_a_merge_and_restarts() {
     stream.put(parts.next().unwrap());
     let worker = project.start();
     eventually("it is reading", || worker.metric("records_read_total") > Some(0.0));
-    stream.change("SplitShard", json!({"ShardToSplit": "shardId-000000000000", "NewStartingHashKey": (1u128 << 125).to_string()}));
+    stream.change(
+        "SplitShard",
+        json!({"ShardToSplit": "shardId-000000000000", "NewStartingHashKey": (1u128 << 125).to_string()}),
+    );
     // Both children close without ever having held a record.
-    stream.change("MergeShards", json!({"ShardToMerge": "shardId-000000000004", "AdjacentShardToMerge": "shardId-000000000005"}));
+    stream.change(
+        "MergeShards",
+        json!({"ShardToMerge": "shardId-000000000004", "AdjacentShardToMerge": "shardId-000000000005"}),
+    );
     stream.put(parts.next().unwrap());
     eventually("it follows the children", || worker.status()["shards"].to_string().contains("000000000006"));
     drop(worker);
     stream.put(parts.next().unwrap());
-    stream.change("MergeShards", json!({"ShardToMerge": "shardId-000000000002", "AdjacentShardToMerge": "shardId-000000000003"}));
+    stream.change(
+        "MergeShards",
+        json!({"ShardToMerge": "shardId-000000000002", "AdjacentShardToMerge": "shardId-000000000003"}),
+    );
     stream.put(parts.next().unwrap());
     project.run();
     for (table, rows) in &history.expected {
         assert_eq!(versions(&project.outside("rows", &format!("public.{table}"))), *rows);
     }
-    let finished = project.json("checkpoint show --json").iter().filter(|shard| shard["finished"] == true).count();
+    let finished =
+        project.json("checkpoint show --json").iter().filter(|shard| shard["finished"] == true).count();
     assert_eq!(finished, 5);
 }
 

@@ -20,14 +20,22 @@ const DAY: f64 = 86_400.0;
 
 fn stubbed(shards: usize) -> (Arc<Mutex<Stream>>, Project) {
     let (stream, address) = Stream::start(shards);
-    (stream, Project::new(SCHEMA, "source = { kind = 'kinesis', stream = 's' }").env("AWS_ENDPOINT_URL", &address))
+    (
+        stream,
+        Project::new(SCHEMA, "source = { kind = 'kinesis', stream = 's' }").env("AWS_ENDPOINT_URL", &address),
+    )
 }
 
 /// Makes it seem that the mirror last read two days ago.
 fn sleep_through_retention(project: &Project) {
     let path = project.files_in("state/manifests").into_iter().max().unwrap();
     let mut manifest: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    for position in manifest["checkpoint"]["positions"].as_object_mut().unwrap().values_mut().filter_map(|p| p.get_mut("shard")) {
+    for position in manifest["checkpoint"]["positions"]
+        .as_object_mut()
+        .unwrap()
+        .values_mut()
+        .filter_map(|p| p.get_mut("shard"))
+    {
         position["read_to"] = json!(chrono::Utc::now() - Duration::from_secs(2 * 86_400));
     }
     fs::write(path, manifest.to_string()).unwrap();
@@ -37,7 +45,12 @@ fn sleep_through_retention(project: &Project) {
 fn throttling_expired_iterators_and_paged_shards_lose_nothing() {
     let (stream, project) = stubbed(8);
     (0..3000).for_each(|id| stream.lock().unwrap().put(id as usize % 2 * 7, &upsert(id, 10), now()));
-    let failures = ["ProvisionedThroughputExceededException", "KMSThrottlingException", "ExpiredIteratorException", "InternalFailure"];
+    let failures = [
+        "ProvisionedThroughputExceededException",
+        "KMSThrottlingException",
+        "ExpiredIteratorException",
+        "InternalFailure",
+    ];
     stream.lock().unwrap().failures = failures.repeat(6).into();
     project.run();
     assert_eq!(project.status()["records"]["applied"], 3000);
@@ -100,7 +113,10 @@ fn d3_trimmed_records_are_a_gap_that_a_database_repairs() {
     stream.lock().unwrap().put(0, &upsert(2, 20), now());
     stream.lock().unwrap().shards[0].trimmed = 2;
     for _ in 0..2 {
-        assert_mentions(&project.exits(3, "run --until-caught-up"), &["records are lost", "shardId-0", "checkpoint reset"]);
+        assert_mentions(
+            &project.exits(3, "run --until-caught-up"),
+            &["records are lost", "shardId-0", "checkpoint reset"],
+        );
     }
     project.set(&format!("database.url = '{}'", source.0));
     project.exits(0, "backfill --skip");
@@ -113,7 +129,8 @@ fn d5_a_recreated_stream_is_refused_until_the_checkpoint_is_reset() {
     let (stream, project) = stubbed(1);
     stream.lock().unwrap().put(0, &upsert(1, 10), now());
     project.run();
-    *stream.lock().unwrap() = Stream { shards: vec![Default::default()], created: now(), ..Stream::default() };
+    *stream.lock().unwrap() =
+        Stream { shards: vec![Default::default()], created: now(), ..Stream::default() };
     stream.lock().unwrap().put(0, &upsert(2, 20), now());
     assert_mentions(&project.exits(3, "run --until-caught-up"), &["deleted and recreated"]);
     project.exits(0, "checkpoint reset");
@@ -127,7 +144,8 @@ fn an_impaired_dsql_stream_does_not_pass_for_caught_up() {
         assert_eq!(request.path, "/stream/c1/s1");
         (200, json!({"status": "IMPAIRED", "statusReason": {"error": "KINESIS_THROUGHPUT_EXCEEDED", "updatedAt": 0}}).to_string())
     });
-    let project = Project::new(SCHEMA, "source = { dsql_cluster = 'c1', dsql_stream = 's1' }").env("AWS_ENDPOINT_URL", &dsql);
+    let project = Project::new(SCHEMA, "source = { dsql_cluster = 'c1', dsql_stream = 's1' }")
+        .env("AWS_ENDPOINT_URL", &dsql);
     let worker = project.start();
     eventually("it is reported", || worker.status()["healthy"] == false);
     assert_eq!(worker.metric("upstream_active{stream=\"s1\"}"), Some(0.0));

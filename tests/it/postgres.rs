@@ -12,15 +12,31 @@ fn f2_f3_key_only_tables_work_and_no_other_constraint_is_copied() {
     let schema = r#"CREATE TABLE "A; B"."Links" (a int, "B" text, PRIMARY KEY (a, "B")); CREATE TABLE t (id int PRIMARY KEY, note text UNIQUE NOT NULL)"#;
     let project = Project::new(schema, &(sink.as_sink() + "commit.max_records = 1"));
     let link = |op, version, a: i32| change(op, "A; B.Links", version, &format!(r#"{{"a":{a},"B":"x"}}"#));
-    let note = |version, id: i32, note: &str| change("u", "t", version, &format!(r#"{{"id":{id},"note":"{note}"}}"#));
-    project.mirror(&[link("c", 1, 1), link("c", 1, 2), link("u", 2, 1), link("d", 2, 2), note(1, 1, "moves"), note(3, 2, "moves"), note(2, 1, "other")]);
-    assert_eq!(sink.sql(r#"TABLE "A; B"."Links"; SELECT id, note FROM t ORDER BY id"#), "1|x|2|\n1|other\n2|moves");
+    let note = |version, id: i32, note: &str| {
+        change("u", "t", version, &format!(r#"{{"id":{id},"note":"{note}"}}"#))
+    };
+    project.mirror(&[
+        link("c", 1, 1),
+        link("c", 1, 2),
+        link("u", 2, 1),
+        link("d", 2, 2),
+        note(1, 1, "moves"),
+        note(3, 2, "moves"),
+        note(2, 1, "other"),
+    ]);
+    assert_eq!(
+        sink.sql(r#"TABLE "A; B"."Links"; SELECT id, note FROM t ORDER BY id"#),
+        "1|x|2|\n1|other\n2|moves"
+    );
 }
 
 #[test]
 fn values_that_postgresql_refuses_are_rescued_and_such_keys_are_dead_letters() {
     let sink = Postgres::new("");
-    let project = Project::new("CREATE TABLE t (id varchar(3) PRIMARY KEY, a text, b varchar(2), c jsonb, d smallint, e inet)", &sink.as_sink());
+    let project = Project::new(
+        "CREATE TABLE t (id varchar(3) PRIMARY KEY, a text, b varchar(2), c jsonb, d smallint, e inet)",
+        &sink.as_sink(),
+    );
     project.mirror(&[
         change("c", "t", 1, r#"{"id":"bad","a":"x\u0000y","b":"long","c":"{","d":70000,"e":"nowhere"}"#),
         change("c", "t", 1, r#"{"id":"ok","a":"x","b":"ab","c":"{}","d":7,"e":"::1"}"#),
@@ -28,7 +44,10 @@ fn values_that_postgresql_refuses_are_rescued_and_such_keys_are_dead_letters() {
         change("c", "t", 1, r#"{"id":"okay"}"#),
     ]);
     let rescued = r#"{"a":"x\u0000y","b":"long","c":"{","d":70000,"e":"nowhere"}"#;
-    assert_eq!(sink.sql("SELECT * FROM t ORDER BY id"), format!("bad||||||1|{rescued}\nok|x|ab|{{}}|7|::1|1|"));
+    assert_eq!(
+        sink.sql("SELECT * FROM t ORDER BY id"),
+        format!("bad||||||1|{rescued}\nok|x|ab|{{}}|7|::1|1|")
+    );
     assert_eq!(project.letters().len(), 2);
 }
 
@@ -46,4 +65,12 @@ fn it_reconnects_and_notices_an_edit() {
     project.feed(&[upsert(1, 20)]);
     assert_eq!(worker.exit_status(), Some(3));
     assert_mentions(&worker.log(), &["edited"]);
+}
+
+#[test]
+fn an_empty_table_is_adopted_only_without_constraints() {
+    for (column, status) in [("note text", 0), ("note text UNIQUE", 2), ("note text NOT NULL", 2)] {
+        let sink = Postgres::new(&format!("CREATE TABLE t (id integer PRIMARY KEY, {column})"));
+        Project::new(SCHEMA, &sink.as_sink()).exits(status, "run --until-caught-up");
+    }
 }

@@ -23,7 +23,13 @@ impl Source {
     /// `setup` runs before the stream begins.
     fn new(setup: &str, settings: &str) -> Self {
         let database = Postgres::new(&format!("{SCHEMA} {setup}; {CAPTURE}"));
-        let project = Project::new("", &format!("schema = false\ntables.exclude = ['cdc.*']\ndatabase = {{ url = '{}', settle = '1s' }}", database.0));
+        let project = Project::new(
+            "",
+            &format!(
+                "schema = false\ntables.exclude = ['cdc.*']\ndatabase = {{ url = '{}', settle = '1s' }}",
+                database.0
+            ),
+        );
         project.set(settings);
         let source = Self { database, project };
         source.capture("t");
@@ -36,7 +42,11 @@ impl Source {
 
     /// Runs statements, and returns their records and any others not yet taken.
     fn write(&self, sql: &str) -> Vec<String> {
-        self.database.sql(&format!("{sql}; DELETE FROM cdc.log RETURNING record")).lines().map(str::to_owned).collect()
+        self.database
+            .sql(&format!("{sql}; DELETE FROM cdc.log RETURNING record"))
+            .lines()
+            .map(str::to_owned)
+            .collect()
     }
 
     fn stream(&self, sql: &str) {
@@ -45,7 +55,8 @@ impl Source {
 
     fn is_mirrored(&self) -> bool {
         let rows = json_lines(&String::from_utf8(self.project.output("show t --json").stdout).unwrap());
-        let mut rows: Vec<_> = rows.iter().map(|row| (row["id"].as_i64(), row["note"].as_str().unwrap_or_default())).collect();
+        let mut rows: Vec<_> =
+            rows.iter().map(|row| (row["id"].as_i64(), row["note"].as_str().unwrap_or_default())).collect();
         rows.sort();
         let rows: Vec<_> = rows.iter().map(|(id, note)| format!("{}|{note}", id.unwrap())).collect();
         rows.join("\n") == self.database.sql("SELECT id, note FROM t ORDER BY id")
@@ -55,7 +66,8 @@ impl Source {
     fn kill_scan_after(&self, arguments: &str, rows: u64) {
         self.project.set("database.rows_per_second = 10");
         let _worker = self.project.start_with(arguments);
-        let scanned = || self.project.status()["tables"][0]["scan"].as_str()?.split(' ').nth(1)?.parse::<u64>().ok();
+        let scanned =
+            || self.project.status()["tables"][0]["scan"].as_str()?.split(' ').nth(1)?.parse::<u64>().ok();
         eventually("it is partway", || scanned() >= Some(rows));
         self.project.set("database.rows_per_second = false");
     }
@@ -83,6 +95,7 @@ fn e2_verify_names_withheld_changes_and_repair_writes_only_those() {
     let sink = Postgres::new("");
     for settings in [String::new(), sink.as_sink()] {
         let source = Source::new(&rows(50), &settings);
+        source.stream("UPDATE t SET note = 'first' WHERE id = 1");
         let worker = source.project.start();
         eventually("it is loaded", || source.is_mirrored());
         source.write("INSERT INTO t VALUES (51, 'x'); UPDATE t SET note = 'x' WHERE id = 2; DELETE FROM t WHERE id = 3");
@@ -139,7 +152,10 @@ fn e4_a_table_that_is_included_again_is_scanned_and_ignores_older_changes() {
 
 #[test]
 fn e5_after_a_repair_a_late_insert_does_not_bring_back_a_lost_delete() {
-    let source = Source::new("CREATE TABLE marks (id varchar(64) PRIMARY KEY, type varchar(32), data varchar(2048))", "database.watermark_table = 'marks'");
+    let source = Source::new(
+        "CREATE TABLE marks (id varchar(64) PRIMARY KEY, type varchar(32), data varchar(2048))",
+        "database.watermark_table = 'marks'",
+    );
     source.capture("marks");
     let with_stream = |arguments: &str| {
         let mut worker = source.project.start_with(arguments);
@@ -175,12 +191,26 @@ fn b2_any_key_pages_and_matches_its_spelling_on_the_stream() {
         "",
     );
     source.project.run();
-    source.project.mirror(&[change("d", "k", 5, r#"{"n":"1","d":-735160,"s":1,"b":"AA==","f":0.1,"w":"it's"}"#)]);
-    assert_eq!(source.project.json("show k --json").len(), 250, "the stream has moved, so the table is scanned again");
+    source.project.mirror(&[change(
+        "d",
+        "k",
+        5,
+        r#"{"n":"1","d":-735160,"s":1,"b":"AA==","f":0.1,"w":"it's"}"#,
+    )]);
+    assert_eq!(
+        source.project.json("show k --json").len(),
+        250,
+        "the stream has moved, so the table is scanned again"
+    );
     source.database.sql("DELETE FROM k WHERE n IN (1, 2)");
     assert_mentions(&source.project.exits(0, "verify k --repair"), &["0 missing, 2 extra"]);
     assert_eq!(source.project.json("show k --json").len(), 248);
-    source.project.mirror(&[change("d", "k", 6, r#"{"n":"3.0","d":-735160,"s":1,"b":"AA==","f":0.1,"w":"it's"}"#)]);
+    source.project.mirror(&[change(
+        "d",
+        "k",
+        6,
+        r#"{"n":"3.0","d":-735160,"s":1,"b":"AA==","f":0.1,"w":"it's"}"#,
+    )]);
     assert_mentions(&source.project.exits(3, "verify k"), &["1 missing, 0 extra"]);
 }
 
@@ -202,7 +232,9 @@ fn the_live_schema_is_read_again_when_a_table_or_column_appears() {
     let source = Source::new(&rows(2), "");
     let worker = source.project.start();
     eventually("it is loaded", || source.is_mirrored());
-    source.database.sql("CREATE TABLE later (id int PRIMARY KEY); INSERT INTO later VALUES (1); ALTER TABLE t ADD size int");
+    source.database.sql(
+        "CREATE TABLE later (id int PRIMARY KEY); INSERT INTO later VALUES (1); ALTER TABLE t ADD size int",
+    );
     source.capture("later");
     source.stream("INSERT INTO later VALUES (2); UPDATE t SET size = 7");
     eventually("the new table is whole", || source.project.versions("later").len() == 2);
@@ -226,8 +258,13 @@ fn a_rolled_back_table_repairs_itself_and_a_scheduled_verify_raises_the_alarm() 
 #[test]
 fn the_watermark_table_is_created_if_permitted_and_explained_if_not() {
     let role = crate::support::services::unique();
-    let source = Source::new(&format!("CREATE ROLE {role} LOGIN; GRANT SELECT ON t TO {role}"), "database.watermark_table = 'marks'");
-    source.project.set(&format!("database.url = '{}'", source.database.0.replace("postgres@", &format!("{role}@"))));
+    let source = Source::new(
+        &format!("CREATE ROLE {role} LOGIN; GRANT SELECT ON t TO {role}"),
+        "database.watermark_table = 'marks'",
+    );
+    source
+        .project
+        .set(&format!("database.url = '{}'", source.database.0.replace("postgres@", &format!("{role}@"))));
     assert_mentions(&source.project.exits(2, "run"), &["CREATE TABLE", "varchar(2048)", "GRANT"]);
     source.project.set(&format!("database.url = '{}'", source.database.0));
     let _worker = source.project.start();
@@ -245,7 +282,9 @@ fn sslmode_means_what_it_does_to_libpq() {
         ("localhost", format!("sslmode=verify-ca&{root}"), 0),
         ("127.0.0.1", "sslmode=sometimes".to_owned(), 2),
     ] {
-        source.project.set(&format!("database.url = '{}?{options}'", source.database.0.replace("127.0.0.1", host)));
+        source
+            .project
+            .set(&format!("database.url = '{}?{options}'", source.database.0.replace("127.0.0.1", host)));
         source.project.exits(status, "check");
     }
 }

@@ -14,7 +14,10 @@ use crate::support::{
 fn the_demo_mirrors_its_stream_and_keeps_out_of_other_folders() {
     let project = Project::new("", "");
     for _ in 0..2 {
-        assert_mentions(&project.exits(0, "demo d"), &["shipped", "Corner Cafe & Bakery", "5 were filtered out"]);
+        assert_mentions(
+            &project.exits(0, "demo d"),
+            &["shipped", "Corner Cafe & Bakery", "5 were filtered out"],
+        );
     }
     assert_eq!(project.json("show orders --json --config d/mirror.toml").len(), 2);
     assert_mentions(&project.exits(2, "demo ."), &["not empty"]);
@@ -23,7 +26,13 @@ fn the_demo_mirrors_its_stream_and_keeps_out_of_other_folders() {
 #[test]
 fn transform_flattens_each_record() {
     let project = Project::new(SCHEMA, "");
-    project.feed(&[vec![upsert(1, 9_007_199_254_740_993), "junk".into(), delete(1, 2)], chunked("t", 3, r#"{"id":2,"note":"é"}"#, 2)].concat());
+    project.feed(
+        &[
+            vec![upsert(1, 9_007_199_254_740_993), "junk".into(), delete(1, 2)],
+            chunked("t", 3, r#"{"id":2,"note":"é"}"#, 2),
+        ]
+        .concat(),
+    );
     let line = |op: &str, id: i32, version: i64| json!({"_cdc_op": op, "_cdc_table": "public.t", "_cdc_key": {"id": id}, "_cdc_ts_ns": version, "id": id});
     let mut expected = [line("update", 1, 9_007_199_254_740_993), line("delete", 1, 2), line("insert", 2, 3)];
     (expected[0]["note"], expected[2]["note"]) = (json!("v9007199254740993"), json!("é"));
@@ -32,15 +41,26 @@ fn transform_flattens_each_record() {
 
 #[test]
 fn sigterm_commits_what_was_read_and_the_outcomes_add_up() {
-    let project = Project::new(r#"CREATE TABLE "<script>" (id int PRIMARY KEY);"#, "commit.interval = '1h'\ntables.exclude = ['t']");
+    let project = Project::new(
+        r#"CREATE TABLE "<script>" (id int PRIMARY KEY);"#,
+        "commit.interval = '1h'\ntables.exclude = ['t']",
+    );
     let row = |id: i32| change("c", "<script>", 10, &format!(r#"{{"id":{id}}}"#));
-    project.feed(&[vec![row(1), row(1), upsert(1, 1), "junk".into()], chunked("<script>", 11, r#"{"id":2}"#, 1)].concat());
+    project.feed(
+        &[vec![row(1), row(1), upsert(1, 1), "junk".into()], chunked("<script>", 11, r#"{"id":2}"#, 1)]
+            .concat(),
+    );
     let worker = project.start();
-    eventually("the first records are in", || worker.metric("records_total{outcome=\"parked\"}") == Some(2.0));
-    let outcomes = ["applied", "superseded", "excluded", "dead_letter"].map(|outcome| worker.metric(&format!("records_total{{outcome=\"{outcome}\"}}")));
+    eventually("the first records are in", || {
+        worker.metric("records_total{outcome=\"parked\"}") == Some(2.0)
+    });
+    let outcomes = ["applied", "superseded", "excluded", "dead_letter"]
+        .map(|outcome| worker.metric(&format!("records_total{{outcome=\"{outcome}\"}}")));
     assert_eq!((outcomes, worker.metric("records_read_total")), ([Some(1.0); 4], Some(6.0)));
     let page = worker.get("/").1;
-    assert!(page.contains("&lt;script&gt;") && page.contains("dead-letters list") && !page.contains("<script"));
+    assert!(
+        page.contains("&lt;script&gt;") && page.contains("dead-letters list") && !page.contains("<script")
+    );
     assert_eq!((worker.get("/livez").0, worker.get("/readyz").0), (200, 200));
     project.set(&format!("http.listen = '{}'", worker.address()));
     project.exits(0, "healthcheck");
@@ -69,15 +89,21 @@ fn a_container_needs_no_file_and_bad_settings_name_their_key() {
     let project = Project::new("", "");
     fs::remove_file(project.path("mirror.toml")).unwrap();
     assert_mentions(&project.exits(2, "run"), &["mirror.toml", "init"]);
-    let project = project.env("DSQL_MIRROR_TOML", &format!("schema.sql = '{SCHEMA}'\nhttp.listen = '127.0.0.1:0'")).env("DSQL_MIRROR__STATE__URL", "00123");
+    let project = project
+        .env("DSQL_MIRROR_TOML", &format!("schema.sql = '{SCHEMA}'\nhttp.listen = '127.0.0.1:0'"))
+        .env("DSQL_MIRROR__STATE__URL", "00123");
     project.mirror(&[upsert(1, 10)]);
     assert!(project.path("00123/manifests").is_dir());
-    assert_mentions(&project.env("DSQL_MIRROR__COMMIT__INTERVAL", "10").exits(2, "run"), &["commit.interval", "unit"]);
+    assert_mentions(
+        &project.env("DSQL_MIRROR__COMMIT__INTERVAL", "10").exits(2, "run"),
+        &["commit.interval", "unit"],
+    );
 }
 
 #[test]
 fn init_writes_a_working_project_and_a_policy_for_it() {
-    let (project, database) = (Project::new("", ""), Postgres::new(&format!("{SCHEMA} INSERT INTO t VALUES (1, 'a')")));
+    let (project, database) =
+        (Project::new("", ""), Postgres::new(&format!("{SCHEMA} INSERT INTO t VALUES (1, 'a')")));
     project.exits(0, &format!("init --config a/mirror.toml --database {}", database.0));
     assert_mentions(&project.read("a/schema.sql"), &["PRIMARY KEY (\"id\")"]);
     let project = project.env("DSQL_MIRROR__HTTP__LISTEN", "127.0.0.1:0");
@@ -85,11 +111,15 @@ fn init_writes_a_working_project_and_a_policy_for_it() {
     assert_eq!(project.json("show t --json --config a/mirror.toml").len(), 1);
     project.exits(2, "init --config a/mirror.toml --state elsewhere");
 
-    let (stream, lake) = ("arn:aws:kinesis:eu-west-1:111122223333:stream/s", "arn:aws:s3tables:eu-west-1:111122223333:bucket/lake");
+    let (stream, lake) = (
+        "arn:aws:kinesis:eu-west-1:111122223333:stream/s",
+        "arn:aws:s3tables:eu-west-1:111122223333:bucket/lake",
+    );
     project.exits(0, &format!("init --config b/mirror.toml --stream {stream} --state s3://b/p --catalog s3tables --warehouse {lake}"));
     project.exits(0, "check --offline --config b/mirror.toml");
     let policy: Value = serde_json::from_str(&project.read("b/iam-policy.json")).unwrap();
-    let resources: Vec<_> = policy["Statement"].as_array().unwrap().iter().map(|statement| &statement["Resource"][0]).collect();
+    let resources: Vec<_> =
+        policy["Statement"].as_array().unwrap().iter().map(|statement| &statement["Resource"][0]).collect();
     assert_eq!(resources, [stream, "arn:aws:s3:::b/p/*", "arn:aws:s3:::b", lake]);
 }
 
@@ -106,23 +136,35 @@ fn every_example_configuration_is_valid() {
 #[test]
 fn every_metric_that_is_named_exists_and_is_documented() {
     let names = |text: &str| -> BTreeSet<String> {
-        let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').filter_map(|word| word.strip_prefix("dsql_mirror_"));
-        let families = words.map(|name| ["_bucket", "_sum", "_count"].iter().fold(name, |name, suffix| name.trim_end_matches(suffix)));
+        let words = text
+            .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+            .filter_map(|word| word.strip_prefix("dsql_mirror_"));
+        let families = words.map(|name| {
+            ["_bucket", "_sum", "_count"].iter().fold(name, |name, suffix| name.trim_end_matches(suffix))
+        });
         families.filter(|name| !["", "watermarks"].contains(name)).map(str::to_owned).collect()
     };
     // A mirror with everything switched on, since a metric appears only once it has a value.
-    let (project, database) = (Project::new(SCHEMA, "commit.consistency = 'transaction'\ncommit.allowed_lateness = '1ms'"), Postgres::new(SCHEMA));
+    let (project, database) = (
+        Project::new(SCHEMA, "commit.consistency = 'transaction'\ncommit.allowed_lateness = '1ms'"),
+        Postgres::new(SCHEMA),
+    );
     let dsql = crate::support::http::serve(|_| (200, json!({"status": "ACTIVE"}).to_string()));
     let project = project.env("AWS_ENDPOINT_URL", &dsql);
     project.set(&format!("source = {{ dsql_cluster = 'c', dsql_stream = 's' }}\ndatabase = {{ url = '{}', watermark_table = 'marks', verify_every = '1s', settle = '1ms' }}", database.0));
     project.exits(0, "backfill --skip");
     let worker = project.start();
-    eventually("a heartbeat is written", || database.sql("SELECT count(*) FROM pg_stat_user_tables WHERE relname = 'marks'") == "1" && !database.sql("TABLE marks").is_empty());
+    eventually("a heartbeat is written", || {
+        database.sql("SELECT count(*) FROM pg_stat_user_tables WHERE relname = 'marks'") == "1"
+            && !database.sql("TABLE marks").is_empty()
+    });
     project.feed(&[upsert(1, 10), change("u", "marks", 20, &database.sql("SELECT to_json(m) FROM marks m"))]);
     let read = |path: &str| fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(path)).unwrap();
     let documented = names(&read("docs/operations.md"));
     eventually("the metrics are those documented", || names(&worker.get("/metrics").1) == documented);
-    let docs = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/docs")).unwrap().map(|entry| entry.unwrap().path());
+    let docs = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     let docs = docs.filter(|path| path.extension().unwrap() == "md").map(|path| path.display().to_string());
     for path in docs.chain(["deploy/alerts.yaml".into(), "deploy/grafana.json".into()]) {
         assert_eq!(names(&read(&path)).difference(&documented).next(), None, "{path}");

@@ -5,10 +5,9 @@ use std::{thread::sleep, time::Duration};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::{
-    Project, SCHEMA, assert_mentions, eventually,
+    Project, SCHEMA, assert_mentions, eventually, json_lines,
     records::{History, TWO_TABLES, change, delete, upsert, versions},
     services::{Postgres, in_rest_catalog},
-    json_lines,
 };
 
 /// A project, and how an outside reader sees its tables.
@@ -55,9 +54,14 @@ fn a1_every_order_and_every_split_into_commits_gives_the_newest(new: New) {
     let mut commits = [Vec::new(), Vec::new(), Vec::new()];
     let orders = [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
     let splits = [[0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 2]];
-    for (id, (order, split)) in (0..).zip(orders.iter().flat_map(|order| splits.iter().map(move |split| (order, split)))) {
+    for (id, (order, split)) in
+        (0..).zip(orders.iter().flat_map(|order| splits.iter().map(move |split| (order, split))))
+    {
         let changes = [upsert(id, 10), delete(id, 11), upsert(id, 12)];
-        order.iter().zip(split).for_each(|(&change, &commit): (&usize, &usize)| commits[commit].push(changes[change].clone()));
+        order
+            .iter()
+            .zip(split)
+            .for_each(|(&change, &commit): (&usize, &usize)| commits[commit].push(changes[change].clone()));
     }
     commits.iter().for_each(|records| drop(subject.0.mirror(records)));
     assert_eq!(versions(&subject.rows("t")), (0..24).map(|id| (id, 12)).collect::<Vec<_>>());
@@ -67,14 +71,17 @@ fn a2_a_late_update_does_not_revive_a_row_after_a_restart(new: New) {
     let subject = new(SCHEMA);
     subject.0.set("commit.max_records = 1");
     // Enough commits for a compaction.
-    subject.0.mirror(&(1..12).map(|id| upsert(id, 10)).chain([delete(1, 30), delete(50, 30)]).collect::<Vec<_>>());
+    subject
+        .0
+        .mirror(&(1..12).map(|id| upsert(id, 10)).chain([delete(1, 30), delete(50, 30)]).collect::<Vec<_>>());
     subject.0.mirror(&[upsert(1, 20), upsert(50, 20), upsert(2, 40)]);
     assert_eq!(versions(&subject.rows("t"))[..2], [(2, 40), (3, 10)]);
     assert_eq!(subject.0.versions("t").len(), 10);
 }
 
 fn a4_kills_at_any_moment_leave_an_exact_mirror(new: New) {
-    let (subject, history, mut rng) = (new(TWO_TABLES), History::new(4, 1200, 60), SmallRng::seed_from_u64(4));
+    let (subject, history, mut rng) =
+        (new(TWO_TABLES), History::new(4, 1200, 60), SmallRng::seed_from_u64(4));
     subject.0.set("commit.max_records = 40");
     for records in history.records.chunks(150) {
         subject.0.feed(records);
@@ -86,7 +93,10 @@ fn a4_kills_at_any_moment_leave_an_exact_mirror(new: New) {
     for (table, rows) in &history.expected {
         assert_eq!(versions(&subject.rows(table)), *rows);
     }
-    assert_eq!(subject.0.status()["records"].as_object().unwrap().values().map(|n| n.as_u64().unwrap()).sum::<u64>(), history.records.len() as u64);
+    assert_eq!(
+        subject.0.status()["records"].as_object().unwrap().values().map(|n| n.as_u64().unwrap()).sum::<u64>(),
+        history.records.len() as u64
+    );
 }
 
 fn a8_a_stored_tombstone_is_applied_though_its_record_is_never_read_again(new: New) {
@@ -102,12 +112,21 @@ fn a8_a_stored_tombstone_is_applied_though_its_record_is_never_read_again(new: N
 fn b11_added_renamed_and_dropped_columns_keep_their_values(new: New) {
     let subject = new("CREATE TABLE t (code integer PRIMARY KEY, cost integer, old text)");
     let project = &subject.0;
-    project.mirror(&[1, 2].map(|code| change("c", "t", 10, &format!(r#"{{"code":{code},"cost":5,"old":"kept"}}"#))));
+    project.mirror(
+        &[1, 2].map(|code| change("c", "t", 10, &format!(r#"{{"code":{code},"cost":5,"old":"kept"}}"#))),
+    );
     project.write("schema.sql", "CREATE TABLE t (id integer PRIMARY KEY, net integer, fresh text)");
     assert_mentions(&project.exits(2, "run --until-caught-up"), &["`renamed`", "target ="]);
     project.set("table.t.renamed = { code = 'id', cost = 'net' }");
-    project.mirror(&[change("u", "t", 20, r#"{"code":2,"cost":6}"#), change("c", "t", 30, r#"{"id":3,"net":7,"fresh":"x"}"#)]);
-    let mut rows: Vec<_> = subject.rows("t").iter().map(|row| ["id", "net", "old", "fresh"].map(|name| row[name].to_string()).join(" ")).collect();
+    project.mirror(&[
+        change("u", "t", 20, r#"{"code":2,"cost":6}"#),
+        change("c", "t", 30, r#"{"id":3,"net":7,"fresh":"x"}"#),
+    ]);
+    let mut rows: Vec<_> = subject
+        .rows("t")
+        .iter()
+        .map(|row| ["id", "net", "old", "fresh"].map(|name| row[name].to_string()).join(" "))
+        .collect();
     rows.sort();
     assert_eq!(rows, [r#"1 5 "kept" null"#, "2 6 null null", r#"3 7 null "x""#]);
 }
@@ -134,7 +153,10 @@ fn a_changed_type_or_key_and_another_mirrors_table_are_refused(new: New) {
     let subject = new(SCHEMA);
     let project = &subject.0;
     project.mirror(&[upsert(1, 10)]);
-    for schema in ["CREATE TABLE t (id integer PRIMARY KEY, note boolean);", "CREATE TABLE t (id integer, note text, PRIMARY KEY (id, note));"] {
+    for schema in [
+        "CREATE TABLE t (id integer PRIMARY KEY, note boolean);",
+        "CREATE TABLE t (id integer, note text, PRIMARY KEY (id, note));",
+    ] {
         project.write("schema.sql", format!("CREATE TABLE a (id integer PRIMARY KEY); {schema}"));
         assert_mentions(&project.exits(2, "run --until-caught-up"), &["public.t", "target ="]);
         project.exits(1, "show a");

@@ -21,14 +21,16 @@ async fn open(location: Location) -> Store {
 }
 
 async fn take(store: &Store) -> Option<Lease> {
-    let mut standby = Standby::new(store.clone(), Candidate { id: unique(), seed: KeySeed(1, 2) }, Clock::system());
+    let mut standby =
+        Standby::new(store.clone(), Candidate { id: unique(), seed: KeySeed(1, 2) }, Clock::system());
     standby.look().await.unwrap();
     standby.try_take_over().await.unwrap()
 }
 
 /// Takes over as a standby does once the holder has been silent for long enough.
 async fn take_from_paused(store: &Store) -> Lease {
-    let mut standby = Standby::new(store.clone(), Candidate { id: unique(), seed: KeySeed(1, 2) }, Clock::system());
+    let mut standby =
+        Standby::new(store.clone(), Candidate { id: unique(), seed: KeySeed(1, 2) }, Clock::system());
     loop {
         standby.look().await.unwrap();
         if let Some(lease) = standby.try_take_over().await.unwrap() {
@@ -101,7 +103,11 @@ fn d7_a_standby_is_ready_and_takes_over_after_a_stop_and_after_a_kill() {
         eventually("the standby is ready", || standby.get("/readyz").0 == 200);
         assert_eq!((standby.metric("lease_holder"), holder.metric("lease_holder")), (Some(0.0), Some(1.0)));
         let former = std::mem::replace(&mut holder, standby);
-        if is_clean { former.stop() } else { drop(former) }
+        if is_clean {
+            former.stop()
+        } else {
+            drop(former)
+        }
         project.feed(&[upsert(id, 10)]);
         eventually("the row arrives", || project.versions("t").len() == id as usize);
     }
@@ -116,7 +122,10 @@ fn a7_a_change_older_than_expired_tombstones_is_a_dead_letter() {
     assert_eq!(project.versions("t"), [(2, 25), (3, 31)]);
     let letters = project.letters();
     assert_eq!(letters.len(), 1);
-    assert_mentions(&project.exits(0, &format!("dead-letters show {}", letters[0]["id"].as_str().unwrap())), &["expired", r#""note":"v20""#]);
+    assert_mentions(
+        &project.exits(0, &format!("dead-letters show {}", letters[0]["id"].as_str().unwrap())),
+        &["expired", r#""note":"v20""#],
+    );
 }
 
 #[test]

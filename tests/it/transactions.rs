@@ -13,14 +13,21 @@ const MILLISECOND: i64 = 1_000_000;
 /// Both records of a transfer, at `time` in milliseconds.
 fn transfer(time: i64, balances: [(i64, i64); 2]) -> [String; 2] {
     balances.map(|(id, balance)| {
-        let mut record: Value = serde_json::from_str(&change("u", "t", time * MILLISECOND, &json!({"id": id, "balance": balance}).to_string())).unwrap();
+        let mut record: Value = serde_json::from_str(&change(
+            "u",
+            "t",
+            time * MILLISECOND,
+            &json!({"id": id, "balance": balance}).to_string(),
+        ))
+        .unwrap();
         record["transaction"] = json!({"total_records": 2, "record_id": id.to_string()});
         record.to_string()
     })
 }
 
 fn whole(settings: &str) -> Project {
-    let project = Project::new(ACCOUNTS, "commit = { consistency = 'transaction', allowed_lateness = '300ms' }");
+    let project =
+        Project::new(ACCOUNTS, "commit = { consistency = 'transaction', allowed_lateness = '300ms' }");
     project.set(settings);
     project
 }
@@ -39,7 +46,8 @@ fn assert_every_snapshot_balances(project: &Project) -> usize {
 #[test]
 fn g1_a_complete_transaction_waits_for_an_earlier_one_that_is_wholly_unseen() {
     let project = whole("commit.max_records = 1");
-    let [first, unseen, complete] = [transfer(10, [(1, 5), (2, -5)]), transfer(20, [(2, -7), (3, 2)]), transfer(30, [(3, 3), (1, 4)])];
+    let [first, unseen, complete] =
+        [transfer(10, [(1, 5), (2, -5)]), transfer(20, [(2, -7), (3, 2)]), transfer(30, [(3, 3), (1, 4)])];
     let later = transfer(5000, [(4, 1), (5, -1)]);
     project.mirror(&[&first[..], &complete, &unseen, &later[..1], &first[..1], &later[1..]].concat());
     assert_every_snapshot_balances(&project);
@@ -55,7 +63,10 @@ fn every_snapshot_balances_through_kills_and_one_very_late_record() {
         let (from, amount) = (rng.random_range(0..6), rng.random_range(1..100));
         let to = (from + rng.random_range(1..6)) % 6;
         (balances[from], balances[to]) = (balances[from] - amount, balances[to] + amount);
-        records.extend(transfer(time, [from, to].map(|id| (id as i64, balances[id]))).map(|record| (time + rng.random_range(0..250), record)));
+        records.extend(
+            transfer(time, [from, to].map(|id| (id as i64, balances[id])))
+                .map(|record| (time + rng.random_range(0..250), record)),
+        );
     }
     records[300].0 += 2000;
     records.sort();
@@ -67,7 +78,14 @@ fn every_snapshot_balances_through_kills_and_one_very_late_record() {
     }
     assert!(!project.run().contains("may not be whole"));
     assert!(assert_every_snapshot_balances(&project) > 20);
-    assert_eq!(project.outside("rows", "public.t").iter().map(|row| row["balance"].as_i64().unwrap()).collect::<Vec<_>>(), balances);
+    assert_eq!(
+        project
+            .outside("rows", "public.t")
+            .iter()
+            .map(|row| row["balance"].as_i64().unwrap())
+            .collect::<Vec<_>>(),
+        balances
+    );
 }
 
 #[test]
@@ -78,11 +96,41 @@ fn the_cut_is_published_and_late_or_incomplete_changes_are_counted_not_dropped()
     let [half, _] = transfer(2000, [(5, 1), (6, -1)]);
     project.feed(&[&transfer(1000, [(1, 5), (2, -5)])[..], &[half]].concat());
     eventually("the cut stops short of the half", || worker.status()["cut_ts_ns"] == 2000 * MILLISECOND - 1);
-    assert_eq!(sink.sql("SELECT count(*) FROM t; SELECT watermark FROM dsql_mirror.control"), format!("2\n{}", 2000 * MILLISECOND - 1));
+    assert_eq!(
+        sink.sql("SELECT count(*) FROM t; SELECT watermark FROM dsql_mirror.control"),
+        format!("2\n{}", 2000 * MILLISECOND - 1)
+    );
     project.feed(&transfer(500, [(3, 1), (4, -1)]));
     eventually("the late ones are counted", || worker.metric("late_changes_total") == Some(2.0));
     worker.stop();
     assert_eq!(sink.sql("SELECT count(*) FROM t"), "4");
     assert_mentions(&project.run(), &["may not be whole"]);
     assert_eq!(sink.sql("SELECT count(*) FROM t"), "5");
+}
+
+#[test]
+fn a_chunked_row_that_was_held_at_a_stop_does_not_stall_the_next_worker() {
+    let project = whole("commit.allowed_lateness = '1h'");
+    let mut pieces = crate::support::records::chunked("t", 1000 * MILLISECOND, r#"{"id":1,"balance":0}"#, 1);
+    pieces[0] = pieces[0].replacen('{', r#"{"transaction":{"total_records":1,"record_id":"a"},"#, 1);
+    project.feed(&pieces);
+    let worker = project.start();
+    eventually("it is held", || worker.status()["parked_pieces"] == 2);
+    worker.stop();
+    project.set("commit.allowed_lateness = '300ms'");
+    let _worker = project.start();
+    eventually("it is released", || project.versions("t").len() == 1);
+}
+
+#[test]
+fn a_replayed_letter_that_fails_again_stays_though_newer_changes_are_held() {
+    let project = whole("state.keep_tombstones = '1ms'");
+    project.mirror(&[change("d", "t", 30, r#"{"id":1}"#)]);
+    project.run();
+    project.mirror(&[change("u", "t", 20, r#"{"id":1}"#)]);
+    project.set("commit.allowed_lateness = '4s'");
+    project.feed(&transfer(1000, [(2, 1), (3, -1)]));
+    let worker = project.start();
+    eventually("they are held", || worker.metric("records_read_total") == Some(2.0));
+    assert_mentions(&project.exits(0, "dead-letters replay"), &["1 failed again"]);
 }

@@ -2,11 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{
-    Project, assert_mentions,
-    records::change,
-    services::Postgres,
-};
+use crate::support::{Project, assert_mentions, records::change, services::Postgres};
 
 /// A type, a value in SQL, the same on the wire, and what DuckDB reads from Iceberg.
 pub const TYPES: &[(&str, &str, &str, &str)] = &[
@@ -19,7 +15,12 @@ pub const TYPES: &[(&str, &str, &str, &str)] = &[
     ("double precision", "1e-300", "1e-300", "1e-300"),
     ("numeric(5,2)", "-0.5", r#""-0.5""#, "-0.50"),
     ("numeric", "999999999999.000001", r#""999999999999.000001""#, "999999999999.000001"),
-    ("numeric(38,1)", "-9999999999999999999999999999999999999.9", r#""-9999999999999999999999999999999999999.9""#, "-9999999999999999999999999999999999999.9"),
+    (
+        "numeric(38,1)",
+        "-9999999999999999999999999999999999999.9",
+        r#""-9999999999999999999999999999999999999.9""#,
+        "-9999999999999999999999999999999999999.9",
+    ),
     ("numeric(50,3)", "1.5", r#""1.5""#, "1.500"),
     ("numeric(5,-2)", "1200", r#""1200""#, "1200"),
     ("numeric(5,2)", "'NaN'", r#""NaN""#, "null"),
@@ -35,7 +36,12 @@ pub const TYPES: &[(&str, &str, &str, &str)] = &[
     ("time", "'24:00:00'", "86400000000", "24:00:00.000000"),
     ("timetz", "'01:00:00.5+02'", "82800500000", "23:00:00.500000"),
     ("interval", "'1 month -1 day 1 microsecond'", "2543400000001", "2543400000001"),
-    ("uuid", "'A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11'", r#""a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11""#, "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"),
+    (
+        "uuid",
+        "'A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11'",
+        r#""a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11""#,
+        "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11",
+    ),
     ("char(5)", "'ab'", r#""ab""#, "ab"),
     ("varchar(9)", r#"E'"🧾\n\\ '"#, r#""\"\ud83e\uddfe\n\\ ""#, "\"🧾\n\\ "),
     ("text DEFAULT 'unused'", "NULL", "null", "null"),
@@ -52,7 +58,12 @@ pub fn every_type() -> (String, String, String) {
     (
         format!("CREATE TABLE t (id integer PRIMARY KEY, {});", list(&|at| format!("c{at} {}", TYPES[at].0))),
         format!("INSERT INTO t VALUES (1, {});", list(&|at| TYPES[at].1.into())),
-        change("c", "t", 10, &format!(r#"{{"id":1, {}}}"#, list(&|at| format!(r#""c{at}":{}"#, TYPES[at].2)))),
+        change(
+            "c",
+            "t",
+            10,
+            &format!(r#"{{"id":1, {}}}"#, list(&|at| format!(r#""c{at}":{}"#, TYPES[at].2))),
+        ),
     )
 }
 
@@ -76,9 +87,13 @@ fn b3_b6_b10_every_type_is_exact_or_rescued_with_an_unedited_dump_as_the_schema(
          CREATE TRIGGER g BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION f(); GRANT ALL ON t TO PUBLIC;"
     ));
     let project = Project::new("", "");
-    project.write("schema.sql", project.program("pg_dump").args(["-s", &database.0]).output().unwrap().stdout);
+    project
+        .write("schema.sql", project.program("pg_dump").args(["-s", &database.0]).output().unwrap().stdout);
     let listed = project.exits(0, "check --offline");
-    assert_mentions(&listed, &["Sales.Lines: key (s, n), 6 columns, written to sales.lines", "public.log: it has no primary key"]);
+    assert_mentions(
+        &listed,
+        &["Sales.Lines: key (s, n), 6 columns, written to sales.lines", "public.log: it has no primary key"],
+    );
     project.mirror(&[record]);
     assert_every_type(&project.outside("rows", "public.t")[0]);
 }
@@ -109,10 +124,17 @@ fn b2_b7_b8_b9_keys_compare_by_typed_value_in_key_order() {
         "",
     );
     let id = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
-    let spelled = |n: &str, id: &str, c: &str, note: &str| json!({"n": n, "w": n, "u": id, "c": c, "note": note}).to_string();
+    let spelled = |n: &str, id: &str, c: &str, note: &str| {
+        json!({"n": n, "w": n, "u": id, "c": c, "note": note}).to_string()
+    };
     let mut records = vec![change("c", "spelled", 1, &spelled("1.0", id, "a", "old"))];
-    records.extend([(3, 4), (4, 3)].map(|(x, y)| change("c", "turned", 1, &json!({"x": x, "y": y}).to_string())));
-    records.extend([("ab", "c"), ("a", "bc"), ("a,b", "c"), ("a", "b,c")].map(|(a, b)| change("c", "joined", 1, &json!({"a": a, "b": b}).to_string())));
+    records.extend(
+        [(3, 4), (4, 3)].map(|(x, y)| change("c", "turned", 1, &json!({"x": x, "y": y}).to_string())),
+    );
+    records.extend(
+        [("ab", "c"), ("a", "bc"), ("a,b", "c"), ("a", "b,c")]
+            .map(|(a, b)| change("c", "joined", 1, &json!({"a": a, "b": b}).to_string())),
+    );
     records.extend(["\"NaN\"", "0", "1.5"].map(|f| change("c", "floating", 1, &format!(r#"{{"f":{f}}}"#))));
     project.mirror(&records);
     project.mirror(&[
@@ -121,7 +143,9 @@ fn b2_b7_b8_b9_keys_compare_by_typed_value_in_key_order() {
         change("u", "floating", 2, r#"{"f":"NaN"}"#),
         change("d", "floating", 2, r#"{"f":-0.0}"#),
     ]);
-    let column = |table: &str, name: &str| project.outside("rows", table).iter().map(|row| row[name].clone()).collect::<Vec<_>>();
+    let column = |table: &str, name: &str| {
+        project.outside("rows", table).iter().map(|row| row[name].clone()).collect::<Vec<_>>()
+    };
     assert_eq!(column("public.spelled", "note"), ["new"]);
     assert_eq!(column("public.turned", "x"), [4]);
     assert_eq!(column("public.joined", "a").len(), 4);

@@ -35,7 +35,7 @@ python_env() {
 }
 
 install_readers() {
-  once base conda_env base python=3.13 uv nodejs postgresql openssl
+  once base conda_env base python=3.13 uv nodejs=20 postgresql openssl
   once readers python_env readers -r "$SERVICES/readers.txt"
   export PATH=$TOOLS/readers/bin:$PATH
 }

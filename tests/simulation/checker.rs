@@ -62,13 +62,18 @@ impl Checker {
                 return Err(format!("the source never had {row:?}"));
             }
         }
-        let absent = self.shown[table].iter_mut().filter(|(id, _)| !self.has_scans && rows.iter().all(|row| row.id != **id));
+        let absent = self.shown[table]
+            .iter_mut()
+            .filter(|(id, _)| !self.has_scans && rows.iter().all(|row| row.id != **id));
         for (id, shown) in absent {
             let delete = self.history[table][id].range(*shown..).find(|(_, value)| value.is_none());
             *shown = *delete.ok_or(format!("key {id} vanished without a delete"))?.0;
         }
         let mut commits = self.history[table].values().flat_map(|changes| changes.keys()).chain([&0]);
-        if self.whole_transactions && !self.has_scans && !commits.any(|&time| self.source_at(table, time) == rows) {
+        if self.whole_transactions
+            && !self.has_scans
+            && !commits.any(|&time| self.source_at(table, time) == rows)
+        {
             return Err(format!("the source was never in the state {rows:?}"));
         }
         Ok(())

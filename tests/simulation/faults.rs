@@ -65,7 +65,10 @@ impl Process {
     }
 
     /// After an error the write has not happened, has happened, or will happen later.
-    pub async fn write<T: Send + 'static>(&self, effect: impl Future<Output = T> + Send + 'static) -> Result<T, Injected> {
+    pub async fn write<T: Send + 'static>(
+        &self,
+        effect: impl Future<Output = T> + Send + 'static,
+    ) -> Result<T, Injected> {
         self.await_point(8).await;
         if self.strikes(20) {
             return Err(Injected);

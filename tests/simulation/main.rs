@@ -12,7 +12,8 @@ mod world;
 use std::{panic::catch_unwind, sync::Mutex};
 
 fn simulate(seed: u64) -> Result<u64, String> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(world::run(seed))
 }
 

@@ -77,13 +77,24 @@ impl Sink for Tables {
         for index in tables {
             let table = self.load(table_number(&index.table)).await?;
             self.swap(table_number(&index.table), table.clone(), writer).await?;
-            let entries = table.by_slot.iter().map(|(&slot, row)| Entry { version: Version(row.version), slot: Slot(slot) });
-            index.load(&LiveRows { keys: writer.seed.keys([&column(&table.rows(), |row| row.id)]), entries: entries.collect() })?;
+            let entries = table
+                .by_slot
+                .iter()
+                .map(|(&slot, row)| Entry { version: Version(row.version), slot: Slot(slot) });
+            index.load(&LiveRows {
+                keys: writer.seed.keys([&column(&table.rows(), |row| row.id)]),
+                entries: entries.collect(),
+            })?;
         }
         Ok(())
     }
 
-    async fn commit(&mut self, work: Vec<(&Merge, &mut TableIndex)>, writer: &Writer, _: Option<Version>) -> Result<()> {
+    async fn commit(
+        &mut self,
+        work: Vec<(&Merge, &mut TableIndex)>,
+        writer: &Writer,
+        _: Option<Version>,
+    ) -> Result<()> {
         for (merge, index) in work {
             let (number, mut slots) = (table_number(&merge.table), Vec::new());
             if merge.changes_rows() {
@@ -92,10 +103,13 @@ impl Sink for Tables {
                     index.is_current = false;
                     bail!("the table has moved");
                 }
-                table.by_slot.retain(|slot, _| merge.winners.iter().all(|w| w.replaces.is_none_or(|old| old.slot.0 != *slot)));
+                table.by_slot.retain(|slot, _| {
+                    merge.winners.iter().all(|w| w.replaces.is_none_or(|old| old.slot.0 != *slot))
+                });
                 for winner in merge.upserts() {
                     let rows = &merge.changes[winner.at.0 as usize].rows;
-                    let field = |at: usize| rows.column(at).as_primitive::<Int64Type>().value(winner.at.1 as usize);
+                    let field =
+                        |at: usize| rows.column(at).as_primitive::<Int64Type>().value(winner.at.1 as usize);
                     let slot = (table.snapshot << 20) + slots.len() as u64;
                     table.by_slot.insert(slot, Row { id: field(0), value: field(1), version: field(2) });
                     slots.push(Slot(slot));
@@ -110,10 +124,18 @@ impl Sink for Tables {
 
 #[async_trait]
 impl Reader for Tables {
-    async fn rows(&self, table: &Arc<TableSchema>) -> Result<Option<BoxStream<'static, Result<RecordBatch>>>> {
+    async fn rows(
+        &self,
+        table: &Arc<TableSchema>,
+    ) -> Result<Option<BoxStream<'static, Result<RecordBatch>>>> {
         let rows = self.load(table_number(table)).await?.rows();
         let rescued = Arc::new(StringArray::new_null(rows.len()));
-        let columns = vec![column(&rows, |row| row.id), column(&rows, |row| row.value), column(&rows, |row| row.version), rescued];
+        let columns = vec![
+            column(&rows, |row| row.id),
+            column(&rows, |row| row.value),
+            column(&rows, |row| row.version),
+            rescued,
+        ];
         Ok(Some(futures::stream::iter([Ok(RecordBatch::try_new(table.arrow(), columns)?)]).boxed()))
     }
 }

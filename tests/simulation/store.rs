@@ -8,8 +8,9 @@ use futures::{
     stream::{self, BoxStream},
 };
 use object_store::{
-    CopyOptions, Error, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore, ObjectStoreExt,
-    PutMultipartOptions, PutOptions, PutPayload, PutResult, Result, memory::InMemory, path::Path,
+    CopyOptions, Error, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
+    ObjectStoreExt, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result, memory::InMemory,
+    path::Path,
 };
 
 use crate::faults::{Injected, Process};
@@ -49,7 +50,9 @@ impl ObjectStore for FaultyStore {
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
         let (Self(process, objects), prefix) = (self.clone(), prefix.cloned());
-        let listing = async move { flat(process.read(async { objects.list(prefix.as_ref()).try_collect::<Vec<_>>().await }).await) };
+        let listing = async move {
+            flat(process.read(async { objects.list(prefix.as_ref()).try_collect::<Vec<_>>().await }).await)
+        };
         stream::once(listing).map_ok(|files| stream::iter(files).map(Ok)).try_flatten().boxed()
     }
 

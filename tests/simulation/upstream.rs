@@ -43,14 +43,17 @@ struct Shard {
 
 impl World {
     fn next_version(&mut self) -> i64 {
-        self.stream.last_version = (self.stream.last_version + 1).max(self.now().timestamp_nanos_opt().unwrap());
+        self.stream.last_version =
+            (self.stream.last_version + 1).max(self.now().timestamp_nanos_opt().unwrap());
         self.stream.last_version
     }
 
     /// `is_streamed` is false for what the database held before its stream began.
     pub fn transact(&mut self, is_streamed: bool) {
         let (version, count) = (self.next_version(), self.rng.random_range(1..4));
-        let keys = (0..TABLES).flat_map(|table| (0..KEYS).map(move |id| (table, id))).choose_multiple(&mut self.rng, count);
+        let keys = (0..TABLES)
+            .flat_map(|table| (0..KEYS).map(move |id| (table, id)))
+            .choose_multiple(&mut self.rng, count);
         for (at, (table, id)) in keys.into_iter().enumerate() {
             let exists = self.checker.source_at(table, version).iter().any(|row| row.id == id);
             let value = (!exists || self.rng.random_bool(0.6)).then(|| self.rng.random_range(0..1_000_000));
@@ -65,7 +68,10 @@ impl World {
             if is_streamed && value.is_some() && self.rng.random_bool(0.15) {
                 let (image, id) = (record["after"].take().to_string(), format!("{version}-{at}"));
                 for (index, data) in [&image[..5], &image[5..]].into_iter().enumerate() {
-                    self.send(json!({"type": "fragment", "chunk_id": id, "index": index, "data": data}), false);
+                    self.send(
+                        json!({"type": "fragment", "chunk_id": id, "index": index, "data": data}),
+                        false,
+                    );
                 }
                 record["type"] = "chunked".into();
                 record["chunked"] = json!({"after": {"chunk_id": id, "total_fragments": 2, "crc32c": crc32c::crc32c(image.as_bytes()).to_string()}});
@@ -81,7 +87,9 @@ impl World {
         let record = Bytes::from(record.to_string());
         self.stream.ever_sent.push(record.clone());
         match self.rng.random_range(0..100) {
-            0..4 if !self.checker.whole_transactions && !self.checker.has_scans => self.stream.impaired.push(record.clone()),
+            0..4 if !self.checker.whole_transactions && !self.checker.has_scans => {
+                self.stream.impaired.push(record.clone())
+            }
             0..15 if !is_on_time => self.deliver(record.clone(), 40_000),
             _ => self.deliver(record.clone(), 1000),
         }
@@ -121,10 +129,18 @@ impl World {
     }
 
     fn land(&mut self) {
-        let mut due: Vec<_> = self.stream.on_the_way.extract_if(.., |(due, _)| *due <= Instant::now()).collect();
+        let mut due: Vec<_> =
+            self.stream.on_the_way.extract_if(.., |(due, _)| *due <= Instant::now()).collect();
         due.sort_by_key(|(due, _)| *due);
         for (_, record) in due {
-            self.stream.shards.iter_mut().filter(|shard| !shard.is_closed).choose(&mut self.rng).unwrap().records.push(record);
+            self.stream
+                .shards
+                .iter_mut()
+                .filter(|shard| !shard.is_closed)
+                .choose(&mut self.rng)
+                .unwrap()
+                .records
+                .push(record);
         }
     }
 
@@ -133,28 +149,45 @@ impl World {
         self.land();
         let (mut events, mut page, now) = (Vec::new(), Page::default(), self.now());
         for id in next.len()..self.stream.shards.len() {
-            let stored = from.positions.get(&id.to_string()).and_then(|p| if let Position::Shard(p) = p { p.last.clone() } else { None });
+            let stored = from
+                .positions
+                .get(&id.to_string())
+                .and_then(|p| if let Position::Shard(p) = p { p.last.clone() } else { None });
             next.insert(id, Some(stored.map_or(0, |(sequence, _)| sequence.0.parse().unwrap())));
             page.shards.push((id.to_string(), Reach::Behind(None)));
         }
         events.push(Event::Page(page));
         for (&id, cursor) in next.iter_mut() {
-            let (shard, Some(at)) = (&self.stream.shards[id], cursor.filter(|_| self.rng.random_bool(0.7))) else { continue };
+            let (shard, Some(at)) = (&self.stream.shards[id], cursor.filter(|_| self.rng.random_bool(0.7)))
+            else {
+                continue;
+            };
             if at < shard.trimmed.0 {
                 events.push(Event::Gap(Gap { what: format!("shard {id}"), until: shard.trimmed.1 }));
             }
             let start = at.max(shard.trimmed.0);
             let end = shard.records.len().min(start + self.rng.random_range(1..=from.max_page_records));
-            let record = |at: usize| Record { data: shard.records[at].clone(), place: Place::Line(at as u64) };
+            let record =
+                |at: usize| Record { data: shard.records[at].clone(), place: Place::Line(at as u64) };
             let reach = match (end == shard.records.len(), shard.is_closed) {
                 (true, true) => Reach::Ended,
                 (true, false) => Reach::CaughtUp(now),
                 _ => Reach::Behind(None),
             };
             *cursor = (reach != Reach::Ended).then_some(end);
-            let position = ShardPosition { last: Some((SequenceNumber(end.to_string()), now)), read_to: now, retention_hours: 24, ended: false };
+            let position = ShardPosition {
+                last: Some((SequenceNumber(end.to_string()), now)),
+                read_to: now,
+                retention_hours: 24,
+                ended: false,
+            };
             let (name, positions) = (id.to_string(), vec![(id.to_string(), Position::Shard(position))]);
-            events.push(Event::Page(Page { records: (start..end).map(record).collect(), positions, shards: vec![(name.clone(), reach)], name }));
+            events.push(Event::Page(Page {
+                records: (start..end).map(record).collect(),
+                positions,
+                shards: vec![(name.clone(), reach)],
+                name,
+            }));
         }
         events
     }
@@ -176,14 +209,25 @@ impl Source for Process {
 }
 
 impl Process {
-    async fn select(&self, table: &TableSchema, wanted: impl Fn(&Row) -> bool + Sync, limit: usize) -> Result<scan::Page> {
+    async fn select(
+        &self,
+        table: &TableSchema,
+        wanted: impl Fn(&Row) -> bool + Sync,
+        limit: usize,
+    ) -> Result<scan::Page> {
         self.await_point(10).await;
-        let rows = self.read(async { self.world.lock().checker.source_at(table_number(table), i64::MAX) }).await?;
+        let rows =
+            self.read(async { self.world.lock().checker.source_at(table_number(table), i64::MAX) }).await?;
         let rows: Vec<_> = rows.into_iter().filter(wanted).take(limit).collect();
-        let images = rows.iter().map(|row| format!("{}\n", json!({"id": row.id, "value": row.value}))).collect();
+        let images =
+            rows.iter().map(|row| format!("{}\n", json!({"id": row.id, "value": row.value}))).collect();
         // Slow enough for the stream to overtake what was read.
         tokio::time::sleep(Duration::from_millis(1500)).await;
-        Ok(scan::Page { images, rows: rows.len(), last: rows.last().iter().map(|row| row.id.to_string()).collect() })
+        Ok(scan::Page {
+            images,
+            rows: rows.len(),
+            last: rows.last().iter().map(|row| row.id.to_string()).collect(),
+        })
     }
 }
 

@@ -28,7 +28,8 @@ use crate::{
 };
 
 const DAY: Duration = Duration::from_secs(86_400);
-const SCHEMA: &str = "CREATE TABLE t0 (id bigint PRIMARY KEY, value bigint); CREATE TABLE t1 (LIKE t0 INCLUDING ALL)";
+const SCHEMA: &str =
+    "CREATE TABLE t0 (id bigint PRIMARY KEY, value bigint); CREATE TABLE t1 (LIKE t0 INCLUDING ALL)";
 
 pub struct World {
     pub rng: SmallRng,
@@ -72,7 +73,8 @@ pub fn table_number(table: &TableSchema) -> usize {
 /// Returns a number that depends on everything that happened.
 pub async fn run(seed: u64) -> Result<u64, String> {
     let mut rng = SmallRng::seed_from_u64(seed);
-    let (whole_transactions, has_scans, has_markers) = (rng.random_bool(0.3), rng.random_bool(0.3), rng.random_bool(0.5));
+    let (whole_transactions, has_scans, has_markers) =
+        (rng.random_bool(0.3), rng.random_bool(0.3), rng.random_bool(0.5));
     let settings = format!(
         "[commit]\ninterval = '{}s'\nmax_records = {}\nconsistency = '{}'\nallowed_lateness = '2s'\n[database]\n{}{}",
         rng.random_range(1..6),
@@ -91,7 +93,15 @@ pub async fn run(seed: u64) -> Result<u64, String> {
     let mut checker = Checker::default();
     (checker.whole_transactions, checker.has_scans) = (whole_transactions, has_scans);
     let fault_scale = rng.random_range(1..5);
-    let world = World { rng, fault_scale, checker, stream: Stream::default(), sink: Default::default(), skipped, clock };
+    let world = World {
+        rng,
+        fault_scale,
+        checker,
+        stream: Stream::default(),
+        sink: Default::default(),
+        skipped,
+        clock,
+    };
     let (world, objects) = (Shared(Arc::new(world.into())), Arc::new(InMemory::new()));
     let store = Store::over(objects.clone());
 
@@ -107,8 +117,15 @@ pub async fn run(seed: u64) -> Result<u64, String> {
             0..2 => world.lock().reshard(),
             2 if has_scans => world.lock().trim(),
             3 if !has_scans => world.lock().send_bad_record(),
-            4 if world.draw(0..3) == 0 => drop(store.ask(Request::Reset(Start::Earliest), now, "operator").await.unwrap()),
-            5 if has_scans => drop(store.ask(Request::Scan { tables: vec!["public.t0".into()], from: None }, now, "operator").await.unwrap()),
+            4 if world.draw(0..3) == 0 => {
+                drop(store.ask(Request::Reset(Start::Earliest), now, "operator").await.unwrap())
+            }
+            5 if has_scans => drop(
+                store
+                    .ask(Request::Scan { tables: vec!["public.t0".into()], from: None }, now, "operator")
+                    .await
+                    .unwrap(),
+            ),
             _ => world.lock().transact(true),
         }
     }
@@ -118,7 +135,9 @@ pub async fn run(seed: u64) -> Result<u64, String> {
     if !whole_transactions && !has_scans {
         let mut world = world.lock();
         world.skip(7 * DAY);
-        std::mem::take(&mut world.stream.impaired).into_iter().for_each(|record| world.deliver(record, 10_000));
+        std::mem::take(&mut world.stream.impaired)
+            .into_iter()
+            .for_each(|record| world.deliver(record, 10_000));
     }
     sleep(Duration::from_secs(10)).await;
     world.lock().fault_scale = 0;
@@ -134,10 +153,17 @@ pub async fn run(seed: u64) -> Result<u64, String> {
     }
     let (manifest, mut stored) = (store.manifest().await.unwrap().unwrap(), Vec::new());
     for file in &manifest.letters {
-        stored.extend(letters::read(&store, file).await.unwrap().iter().flat_map(|letter| letter.records().unwrap()));
+        stored.extend(
+            letters::read(&store, file).await.unwrap().iter().flat_map(|letter| letter.records().unwrap()),
+        );
     }
     let mut world = world.lock();
-    match world.stream.bad_records.iter().find(|bad| stored.iter().filter(|record| record == bad).count() != 1) {
+    match world
+        .stream
+        .bad_records
+        .iter()
+        .find(|bad| stored.iter().filter(|record| record == bad).count() != 1)
+    {
         Some(bad) => Err(format!("{bad:?} is not exactly one dead letter")),
         None => Ok(world.rng.random::<u64>() ^ manifest.number),
     }
@@ -154,13 +180,23 @@ async fn converge(world: &Shared, store: &Store) -> Result<(), String> {
             return Err(violation.clone());
         }
         drained_at = drained_at.or((world.is_drained()).then(|| world.now()));
-        let is_loaded = |load: &dsql_mirror::store::Load| load.loaded && !load.is_busy() && load.again_after.is_none();
-        let is_scanning = world.checker.has_scans && !manifest.tables.values().all(|table| is_loaded(&table.load));
+        let is_loaded =
+            |load: &dsql_mirror::store::Load| load.loaded && !load.is_busy() && load.again_after.is_none();
+        let is_scanning =
+            world.checker.has_scans && !manifest.tables.values().all(|table| is_loaded(&table.load));
         if drained_at.is_some() && manifest.checkpoint.read_to > drained_at && !is_scanning {
-            let Some(table) = (0..TABLES).find(|&table| !world.checker.is_exact(table, world.sink[table].rows())) else { return Ok(()) };
+            let Some(table) =
+                (0..TABLES).find(|&table| !world.checker.is_exact(table, world.sink[table].rows()))
+            else {
+                return Ok(());
+            };
             // A set of pieces that was completed in a full batch is applied by the next.
             if manifest.checkpoint.read_to > drained_at.map(|at| at + Duration::from_secs(60)) {
-                return Err(format!("table {table} is {:?}, not {:?}", world.sink[table].rows(), world.checker.source_at(table, i64::MAX)));
+                return Err(format!(
+                    "table {table} is {:?}, not {:?}",
+                    world.sink[table].rows(),
+                    world.checker.source_at(table, i64::MAX)
+                ));
             }
         }
     }
@@ -169,7 +205,8 @@ async fn converge(world: &Shared, store: &Store) -> Result<(), String> {
 
 async fn keep_a_worker_running(world: Shared, objects: Arc<InMemory>, config: Arc<Config>, tables: Tables) {
     loop {
-        let (process, stop, clock) = (Process::new(world.clone()), CancellationToken::new(), world.lock().clock.clone());
+        let (process, stop, clock) =
+            (Process::new(world.clone()), CancellationToken::new(), world.lock().clock.clone());
         let pipeline = Pipeline {
             config: config.clone(),
             tables: tables.clone(),
@@ -177,7 +214,10 @@ async fn keep_a_worker_running(world: Shared, objects: Arc<InMemory>, config: Ar
             sink: Box::new(sink::Tables { process: process.clone(), snapshots: [0; TABLES] }),
             database: config.database.as_ref().map(|_| Arc::new(process.clone()) as _),
             store: Store::over(Arc::new(FaultyStore(process.clone(), objects.clone()))),
-            candidate: Candidate { id: format!("{:012x}", world.draw(0..1 << 48)), seed: KeySeed(world.draw(0..u64::MAX), 1) },
+            candidate: Candidate {
+                id: format!("{:012x}", world.draw(0..1 << 48)),
+                seed: KeySeed(world.draw(0..u64::MAX), 1),
+            },
             board: Board::new(clock.clone()),
             clock,
             until: Until::Stopped,
@@ -200,7 +240,8 @@ async fn keep_a_worker_running(world: Shared, objects: Arc<InMemory>, config: Ar
         if let Err(error) = outcome {
             let text = format!("{error:#}");
             // A replaced worker may also find that its successor has collected a file.
-            let is_expected = ["injected", "committed first", "is missing"].iter().any(|part| text.contains(part));
+            let is_expected =
+                ["injected", "committed first", "is missing"].iter().any(|part| text.contains(part));
             if !is_expected && !matches!(Stop::of(&error), Some(Stop::Fenced)) {
                 world.lock().checker.fail(format!("a worker stopped: {text}"));
             }

@@ -87,3 +87,22 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn migration_tools_habits_lose_no_table_or_column() {
+    let script = "
+        -- +goose Up
+        CREATE TABLE o (id int PRIMARY KEY, a int);
+        -- +goose Down
+        DROP TABLE o;
+        -- migrate:up
+        BEGIN; SET LOCAL search_path TO app, public;
+        ALTER TABLE o RENAME TO t; ALTER INDEX o_pkey RENAME TO t_pkey;
+        COMMIT;
+        DO $$ BEGIN IF NOT EXISTS (SELECT 1) THEN ALTER TABLE t ADD COLUMN a int; END IF; END $$;
+        ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (a);
+        CREATE TEMP TABLE x AS SELECT 1; ALTER TABLE x ADD y int;
+        CREATE TABLE u (id int);";
+    assert_eq!(shapes(script), ["public.t (id integer, a integer) key a", "public.u (id integer) key "]);
+    assert!(parse("DO $$ BEGIN EXECUTE 'ALTER TABLE t ADD b int'; END $$").unwrap_err().contains("EXECUTE"));
+}

@@ -51,7 +51,11 @@ impl Table {
     pub fn plan_compaction(&self, is_behind: bool, max_rows: usize, is_alone: bool) -> Vec<Inputs> {
         let config = &self.context.config;
         // A deleted row is gone only when the last snapshot that held its file has expired.
-        let allowed = config.purge_deleted_after.saturating_sub(config.keep_snapshots).mul_f64(0.9);
+        let allowed = config
+            .purge_deleted_after
+            .saturating_sub(config.keep_snapshots)
+            .max(config.purge_deleted_after / 10)
+            .mul_f64(0.8);
         let overdue_before = (self.context.clock.now() - allowed).timestamp();
         let mut partitions: HashMap<_, Vec<_>> = HashMap::new();
         for (&id, data) in &self.inventory.data {

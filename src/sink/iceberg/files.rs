@@ -123,30 +123,33 @@ impl CredentialProvider for Vended {
     }
 }
 
-/// Names new files `m-MIRROR-EPOCH-SEQUENCE-…`: by whom they were written, and for which commit.
+/// Names new files `m-OWNER-EPOCH-SEQUENCE-…`: by whom they were written, and for which commit.
 /// That tells our files from others', and one that is abandoned from one not yet committed.
 #[derive(Clone)]
 pub struct Names {
     pub table_location: String,
-    pub mirror: String,
+    /// Stands for the mirror and the table.
+    pub owner: String,
     pub written: (Epoch, i64),
+    pub issued: Arc<Mutex<Vec<String>>>,
 }
 
 impl Names {
     pub fn next(&self, folder: &str, ending: &str) -> String {
         let (root, (epoch, sequence)) = (self.table_location.trim_end_matches('/'), self.written);
-        format!(
-            "{root}/{folder}/m-{}-{}-{sequence}-{:012x}{ending}",
-            self.mirror,
-            epoch.0,
-            rand::random::<u64>() >> 16
-        )
+        let (owner, unique) = (&self.owner, rand::random::<u64>() >> 16);
+        let location = format!("{root}/{folder}/m-{owner}-{}-{sequence}-{unique:012x}{ending}", epoch.0);
+        self.issued.lock().expect("no panic").push(location.clone());
+        location
+    }
+
+    pub fn take_issued(&self) -> Vec<String> {
+        std::mem::take(&mut self.issued.lock().expect("no panic"))
     }
 
     /// The epoch and sequence number in the name of one of this mirror's files.
     pub fn written(&self, location: &str) -> Option<(Epoch, i64)> {
-        let mut parts =
-            file_name(location).strip_prefix("m-")?.strip_prefix(&self.mirror)?.split('-').skip(1);
+        let mut parts = file_name(location).strip_prefix("m-")?.strip_prefix(&self.owner)?.split('-').skip(1);
         Some((Epoch(parts.next()?.parse().ok()?), parts.next()?.parse().ok()?))
     }
 }

@@ -9,7 +9,7 @@ use iceberg::{
     arrow::{arrow_type_to_type, schema_to_arrow_schema},
     spec::{
         FormatVersion, NestedField, PartitionSpec, PrimitiveType, Schema, TableMetadata,
-        TableMetadataBuilder, Transform, Type, UnboundPartitionSpec,
+        TableMetadataBuilder, Transform, Type, UnboundPartitionField, UnboundPartitionSpec,
     },
 };
 
@@ -164,7 +164,13 @@ pub fn evolve(
     let mut builder = metadata.clone().into_builder(loaded.location.clone());
     let (wanted, now) = (spec(table, &schema)?, metadata.default_partition_spec());
     if schema.as_struct() != current.as_struct() {
-        builder = builder.add_current_schema(schema)?;
+        let clash = |error| {
+            refusal(
+                table,
+                &format!("cannot take the new columns ({error}); `renamed` gives one another name"),
+            )
+        };
+        builder = builder.add_current_schema(schema).map_err(clash)?;
     }
     // Without the setting, whatever partitioning the table has stays.
     let same = wanted
@@ -173,7 +179,12 @@ pub fn evolve(
         .map(|f| (f.source_id, f.transform))
         .eq(now.fields().iter().map(|f| (f.source_id, f.transform)));
     if !table.partition_by.is_empty() && !same {
-        builder = builder.add_default_partition_spec(wanted)?;
+        // Left without ids, the fields get ones that no earlier spec has used for something else.
+        let fields =
+            wanted.fields().iter().map(|field| UnboundPartitionField { field_id: None, ..field.clone() });
+        builder = builder.add_default_partition_spec(
+            UnboundPartitionSpec::builder().add_partition_fields(fields)?.build(),
+        )?;
     }
     let key = key.iter().map(i32::to_string).collect::<Vec<_>>().join(",");
     let properties = [(OWNER, mirror.to_owned()), (KEY, key), (FORMAT, THIS_FORMAT.to_string())];

@@ -6,6 +6,7 @@ mod expiry;
 mod files;
 mod inventory;
 mod layout;
+mod partition;
 mod policy;
 mod read;
 mod snapshot;
@@ -64,6 +65,11 @@ struct Context {
 
 impl Iceberg {
     pub async fn new(config: &IcebergConfig, compaction_bytes: usize, clock: Clock) -> Result<Self> {
+        if config.keep_snapshots >= config.purge_deleted_after {
+            tracing::warn!(
+                "sink.keep_snapshots keeps deleted rows for longer than sink.purge_deleted_after allows"
+            );
+        }
         let aws = Aws::assuming(config.role_arn.clone());
         let context = Context {
             catalog: catalog::open(&config.catalog, &aws).await?,
@@ -94,7 +100,7 @@ impl Sink for Iceberg {
         let Some(loaded) = self.context.catalog.load(&table.target).await? else { return Ok(false) };
         let files = Files::of(&loaded, &self.context.aws).await?;
         let has_rows = Inventory::has_files(&files, &loaded.metadata).await?;
-        layout::evolve(table, &loaded, mirror, has_rows, false)?;
+        layout::evolve(table, &loaded, mirror, has_rows, true)?;
         Ok(true)
     }
 

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::{
     Context,
-    catalog::Loaded,
+    catalog::{Loaded, NotApplied},
     files::{Files, Names},
     inventory::{Data, FileId, Inventory},
     layout::{self, Layout},
@@ -65,10 +65,8 @@ impl Table {
         let files = Files::of(&loaded, &context.aws).await?;
         let inventory = Inventory::load(&files, &loaded.metadata, &Inventory::default()).await?;
         let evolve = || layout::evolve(&schema, &loaded, &writer.mirror, !inventory.data.is_empty(), false);
-        let evolved =
-            layout::evolve(&schema, &loaded, &writer.mirror, !inventory.data.is_empty(), true)?.build()?;
         let (builder, layout) =
-            (evolve()?, Arc::new(Layout::new(&schema, evolved.metadata.current_schema())?));
+            (evolve()?, Arc::new(Layout::new(&schema, evolve()?.build()?.metadata.current_schema())?));
         let (name, notes, upkeep) = (schema.target.clone(), last_notes(&loaded.metadata), Upkeep::default());
         let mut table = Self {
             context,
@@ -197,10 +195,14 @@ impl Table {
             (_, true) => Operation::Append,
             _ => Operation::Overwrite,
         };
-        let (written, changed) = futures::try_join!(
+        let (written, changed) = futures::join!(
             write::data_files(&self.files, &draft.names, &self.layout, &spec, rows),
             draft.deleting(deleted, draft.now.timestamp()),
-        )?;
+        );
+        let (written, changed) = match written.and_then(|written| Ok((written, changed?))) {
+            Ok(both) => both,
+            Err(error) => return self.discard(&draft, error).await,
+        };
         draft.replace(changed);
         let mut slots = vec![Slot::default(); written.iter().map(|file| file.rows.len()).sum()];
         for write::Written { file, rows } in written {
@@ -218,7 +220,9 @@ impl Table {
     pub fn names(&self, writer: &Writer) -> Names {
         let metadata = &self.loaded.metadata;
         let written = (writer.epoch, metadata.next_sequence_number());
-        Names { table_location: metadata.location().into(), mirror: writer.mirror.clone(), written }
+        // A table that was renamed away may have left its files in the same folder.
+        let owner = format!("{}{:08x}", writer.mirror, metadata.uuid().as_u128() as u32);
+        Names { table_location: metadata.location().into(), owner, written, issued: Arc::default() }
     }
 
     pub fn draft(&self, writer: &Writer) -> Draft {
@@ -230,7 +234,14 @@ impl Table {
         TableMetadata::clone(&self.loaded.metadata).into_builder(self.loaded.location.clone())
     }
 
-    /// After an error no file is deleted: the commit may have named it.
+    /// Removes the files of a commit that certainly did not happen, or each retry would leave a copy.
+    async fn discard(&self, draft: &Draft, error: anyhow::Error) -> Result<()> {
+        if self.context.cleans_up {
+            self.files.delete(draft.names.take_issued()).await.ok();
+        }
+        Err(error)
+    }
+
     pub async fn publish(
         &mut self,
         mut draft: Draft,
@@ -238,15 +249,22 @@ impl Table {
         builder: TableMetadataBuilder,
         writer: &Writer,
     ) -> Result<()> {
-        let snapshot = draft.finish(operation, &self.layout.schema, self.notes.clone()).await?;
-        let next = builder.set_branch_snapshot(snapshot, MAIN_BRANCH)?.build()?;
-        writer.lease.confirm().await?;
+        let prepared = async {
+            let snapshot = draft.finish(operation, &self.layout.schema, self.notes.clone()).await?;
+            let next = builder.set_branch_snapshot(snapshot, MAIN_BRANCH)?.build()?;
+            writer.lease.confirm().await.map(|()| next)
+        };
+        let next = match prepared.await {
+            Ok(next) => next,
+            Err(error) => return self.discard(&draft, error).await,
+        };
         let catalog = &self.context.catalog;
         let is_ours = |loaded: &Loaded| loaded.metadata.current_snapshot_id() == Some(draft.id);
         self.loaded = match catalog.swap(&self.name, &self.loaded, next).await {
             Ok(loaded) if is_ours(&loaded) => loaded,
             Ok(_) => bail!("the catalog accepted the commit, and then showed another"),
-            // Perhaps only the reply was lost. If it lands later, the next refresh finds it.
+            Err(error) if error.is::<NotApplied>() => return self.discard(&draft, error).await,
+            // Perhaps only the reply was lost. If it lands later, the next refresh finds it, so its files stay.
             Err(error) => catalog.load(&self.name).await.ok().flatten().filter(is_ours).ok_or(error)?,
         };
         self.inventory = draft.inventory;

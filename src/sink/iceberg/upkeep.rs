@@ -67,7 +67,8 @@ impl Table {
         if outcome.is_err() {
             self.upkeep = Upkeep {
                 rests_until: Some(Instant::now() + REST_AFTER_FAILURE),
-                unswept: self.upkeep.unswept,
+                // What failed may have been a sweep, or have left files to sweep.
+                unswept: self.upkeep.unswept.or(Some((0, Instant::now()))),
                 ..Upkeep::default()
             };
         }

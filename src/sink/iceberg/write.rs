@@ -6,11 +6,8 @@ use anyhow::{Context, Result};
 use arrow_array::{DictionaryArray, Int32Array, Int64Array, RecordBatch, StringArray};
 use arrow_schema::{DataType, Field};
 use futures::{StreamExt, TryStreamExt, stream};
-use iceberg::{
-    arrow::{PartitionValueCalculator, arrow_struct_to_literal},
-    spec::{
-        DataContentType, DataFile, DataFileBuilder, DataFileFormat, Datum, Literal, PartitionSpec, Struct,
-    },
+use iceberg::spec::{
+    DataContentType, DataFile, DataFileBuilder, DataFileFormat, Datum, PartitionSpec, Struct,
 };
 use object_store::buffered::BufWriter;
 use parquet::{
@@ -33,6 +30,7 @@ use tokio::io::AsyncWriteExt;
 use super::{
     files::{Files, Names},
     layout::Layout,
+    partition::by_partition,
     statistics,
 };
 use crate::platform::cpu;
@@ -224,32 +222,6 @@ pub async fn data_files(
         });
     }
     stream::iter(writing).buffer_unordered(8).try_collect().await
-}
-
-/// Each row's number, and its batch and place there.
-type Members = (Vec<u32>, Vec<(usize, usize)>);
-
-fn by_partition(
-    layout: &Layout,
-    spec: &PartitionSpec,
-    batches: &[RecordBatch],
-) -> Result<HashMap<Struct, Members>> {
-    let calculator = PartitionValueCalculator::try_new(spec, &layout.schema)?;
-    let (mut partitions, mut number) = (HashMap::<Struct, Members>::new(), 0);
-    for (at, batch) in batches.iter().enumerate() {
-        for (row, values) in
-            arrow_struct_to_literal(&calculator.calculate(batch)?, calculator.partition_type())?
-                .into_iter()
-                .enumerate()
-        {
-            let Some(Literal::Struct(values)) = values else { anyhow::bail!("a row has no partition") };
-            let members = partitions.entry(values).or_default();
-            members.0.push(number);
-            members.1.push((at, row));
-            number += 1;
-        }
-    }
-    Ok(partitions)
 }
 
 /// `since` is when the first of these rows was deleted, in seconds. It is kept in the file's name.

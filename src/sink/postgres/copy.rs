@@ -4,11 +4,8 @@
 use bytes::BufMut;
 
 use crate::{
-    database::{
-        images::{DAY_MICROS, EPOCH_DAYS},
-        literal::literal,
-    },
-    model::{Cell, Cells, Kind, TableSchema},
+    database::{images::EPOCH_DAYS, literal::literal},
+    model::{Cell, Cells, DAY_MICROS, Kind, TableSchema},
 };
 
 pub const HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";

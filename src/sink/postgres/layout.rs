@@ -1,12 +1,12 @@
 //! Creates and extends the sink's tables. Of the source's constraints only the key is copied,
 //! because changes arrive in an order that could break any other.
 
-use anyhow::Result;
-use tokio_postgres::{GenericClient, Transaction};
+use anyhow::{Result, bail};
+use tokio_postgres::{GenericClient, Row, Transaction};
 
 use crate::{
     database::{explain, quoted, quoted_table},
-    model::{RESCUED_COLUMN, TableSchema, VERSION_COLUMN},
+    model::{RESCUED_COLUMN, Stop, TableSchema, VERSION_COLUMN},
     sink::fit::Existing,
 };
 
@@ -16,7 +16,7 @@ const OWN_COLUMNS: [(&str, &str); 2] = [(VERSION_COLUMN, "bigint"), (RESCUED_COL
 
 pub async fn existing(client: &(impl GenericClient + Sync), table: &TableSchema) -> Result<Option<Existing>> {
     let sql = "SELECT a.attname::text, format_type(a.atttypid, a.atttypmod), array_position(k.conkey, a.attnum),
-                      obj_description(a.attrelid, 'pg_class')
+                      obj_description(a.attrelid, 'pg_class'), a.attnotnull
                FROM pg_attribute a LEFT JOIN pg_constraint k ON k.conrelid = a.attrelid AND k.contype = 'p'
                WHERE a.attrelid = to_regclass($1) AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = ''
                ORDER BY 3, a.attnum";
@@ -25,15 +25,25 @@ pub async fn existing(client: &(impl GenericClient + Sync), table: &TableSchema)
     let Some(first) = rows.first() else { return Ok(None) };
     let has_rows =
         client.query_one(&format!("SELECT EXISTS (SELECT FROM {name})"), &[]).await.map_err(explain)?.get(0);
+    let owner =
+        first.get::<_, Option<&str>>(3).and_then(|comment| comment.strip_prefix(OWNED_BY)).map(str::to_owned);
+    let sql = "SELECT EXISTS (SELECT FROM pg_constraint WHERE contype IN ('c', 'f', 'x') AND to_regclass($1) IN (conrelid, confrelid))
+                   OR EXISTS (SELECT FROM pg_index WHERE indrelid = to_regclass($1) AND indisunique AND NOT indisprimary)";
+    let is_required = |row: &Row| row.get::<_, bool>(4) && row.get::<_, Option<i32>>(2).is_none();
+    if owner.is_none()
+        && (rows.iter().any(is_required) || client.query_one(sql, &[&name]).await.map_err(explain)?.get(0))
+    {
+        let (target, advice) = (&table.target, table.new_target_advice());
+        bail!(Stop::Usage(format!(
+            "sink table {target} has constraints besides its key, which unordered changes would break. {advice}"
+        )));
+    }
     Ok(Some(Existing {
         columns: rows.iter().map(|row| (row.get(0), row.get(1))).collect(),
         key: Some(
             rows.iter().filter(|row| row.get::<_, Option<i32>>(2).is_some()).map(|row| row.get(0)).collect(),
         ),
-        owner: first
-            .get::<_, Option<&str>>(3)
-            .and_then(|comment| comment.strip_prefix(OWNED_BY))
-            .map(str::to_owned),
+        owner,
         has_rows,
     }))
 }
@@ -74,7 +84,6 @@ pub async fn prepare(
         }
         Some(existing) => {
             let mut places = fit(existing, table, mirror)?;
-            existing.warn_of_possible_rename(table, &places);
             places.extend(
                 OWN_COLUMNS.map(|(own, _)| existing.columns.iter().position(|(name, _)| name == own)),
             );

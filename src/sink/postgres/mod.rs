@@ -104,7 +104,9 @@ impl Sink for Postgres {
             Ok((client, found))
         };
         let existing = self.database.run(look).await?;
-        existing.map_or(Ok(false), |existing| layout::fit(&existing, table, mirror).map(|_| true))
+        let Some(existing) = existing else { return Ok(false) };
+        existing.warn_of_possible_rename(table, &layout::fit(&existing, table, mirror)?);
+        Ok(true)
     }
 
     async fn open(&mut self, mut tables: Vec<&mut TableIndex>, writer: &Writer) -> Result<()> {

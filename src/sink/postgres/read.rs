@@ -57,7 +57,14 @@ pub async fn keys(
 }
 
 fn own_column(name: &str, kind: Kind) -> Column {
-    Column { name: name.into(), sink_name: name.into(), aliases: Vec::new(), sql_type: String::new(), kind }
+    Column {
+        name: name.into(),
+        sink_name: name.into(),
+        aliases: Vec::new(),
+        formerly: Vec::new(),
+        sql_type: String::new(),
+        kind,
+    }
 }
 
 async fn select(

@@ -130,9 +130,12 @@ fn content(line: &[u8]) -> &[u8] {
 }
 
 fn is_unfinished(last_line: &[u8]) -> bool {
+    let ends_early = |text: &[u8]| {
+        serde_json::from_slice::<serde::de::IgnoredAny>(text).is_err_and(|error| error.is_eof())
+    };
     let line = content(last_line);
-    line.starts_with(b"{")
-        && serde_json::from_slice::<serde::de::IgnoredAny>(line).is_err_and(|error| error.is_eof())
+    // A number that is cut after its sign, point or exponent is otherwise taken for a bad one.
+    line.starts_with(b"{") && (ends_early(line) || ends_early(&[line, b"0"].concat()))
 }
 
 /// Every record of a finished input, page by page.

@@ -27,6 +27,8 @@ use crate::{
 };
 
 const SHARD: &str = "files";
+/// Among the positions, and no file's name: the folder has been listed before.
+const BEGUN: &str = "/";
 
 pub struct Files {
     objects: Arc<dyn ObjectStore>,
@@ -61,9 +63,23 @@ impl Files {
         let (listed_at, began) = (self.clock.now(), Instant::now());
         let files = self.list().await?;
         let listing = began.elapsed();
-        for file in
-            files.iter().filter(|file| from.start.time().is_none_or(|start| file.last_modified >= start))
-        {
+        if !from.positions.contains_key(BEGUN) {
+            // Later a file may arrive with an old time on it, so the start applies only now.
+            let skipped =
+                files.iter().filter(|file| Some(file.last_modified) < from.start.time()).map(|file| {
+                    let read_whole = Some((file.size, file.last_modified));
+                    (
+                        file.location.to_string(),
+                        Position::File(FilePosition { read_whole, ..FilePosition::default() }),
+                    )
+                });
+            let positions: Vec<_> = skipped
+                .chain([(BEGUN.into(), Position::Stream { arn: SHARD.into(), created: listed_at })])
+                .collect();
+            from.positions.extend(positions.clone());
+            out.send(Event::Page(Page { positions, ..Page::default() })).await?;
+        }
+        for file in &files {
             let position = match from.positions.get(file.location.as_ref()) {
                 Some(Position::File(position)) => position.clone(),
                 _ => FilePosition::default(),
@@ -74,7 +90,7 @@ impl Files {
                 read.with_context(|| format!("cannot read {}", file.location))?;
             }
         }
-        let listed: BTreeSet<&str> = files.iter().map(|file| file.location.as_ref()).collect();
+        let listed: BTreeSet<&str> = files.iter().map(|file| file.location.as_ref()).chain([BEGUN]).collect();
         let gone = from.positions.extract_if(.., |name, _| !listed.contains(name.as_str()));
         let positions = gone.map(|(name, _)| (name, Position::Gone)).collect();
         let unfinished =

@@ -35,6 +35,7 @@ impl Reader {
             if has_ended {
                 return Ok(children);
             }
+            self.continuation = Some(event.continuation_sequence_number);
             if began.elapsed() > LONGEST_WAIT {
                 return Err(Break::Reopen);
             }

@@ -6,7 +6,11 @@ mod poll;
 mod shard;
 mod stream;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -42,6 +46,7 @@ struct Survey {
     description: Description,
     /// Each with its parents.
     shards: Vec<(String, Vec<String>)>,
+    at: Time,
 }
 
 impl Kinesis {
@@ -63,6 +68,7 @@ impl Kinesis {
             // In this order, so that a recreated stream's shards never pass for the old one's.
             let look = async {
                 anyhow::Ok(Survey {
+                    at: self.clock.now(),
                     shards: self.stream.shards().await?,
                     description: self.stream.describe().await?,
                 })
@@ -109,7 +115,7 @@ impl Kinesis {
             clock: self.clock.clone(),
             board: self.board.clone(),
         });
-        let (mut readers, mut running) = (JoinSet::new(), BTreeSet::new());
+        let (mut readers, mut running, mut surveyed) = (JoinSet::new(), BTreeSet::new(), None);
         let mut page = Page { positions: vec![(STREAM.into(), identity.clone())], ..Page::default() };
         loop {
             shared
@@ -124,8 +130,9 @@ impl Kinesis {
                 page.positions.push((id.clone(), Position::Gone));
                 page.shards.push((id.clone(), Reach::Ended));
             }
-            let unread = unread(&from.positions, &survey, from.start.time().unwrap_or(self.clock.now()));
-            let new: Vec<_> = unread.filter(|(id, _)| running.insert(id.clone())).collect();
+            let began = from.start.time().unwrap_or(survey.at);
+            let mut new = unread(&from.positions, &survey, surveyed.replace(survey.at), began);
+            new.retain(|(id, _)| running.insert(id.clone()));
             for (id, position) in &new {
                 page.positions.push((id.clone(), Position::Shard(position.clone())));
                 page.shards.push((id.clone(), Reach::Behind(Some(position.read_to))));
@@ -204,19 +211,44 @@ fn unlisted<'a>(
         .filter_map(|id| Some((id, shard_at(positions, id)?)))
 }
 
-/// Listed shards that have not been read to their end. A new one holds nothing older than what
-/// is unread in its parents, or than `began`.
-fn unread<'a>(
-    positions: &'a Positions,
-    survey: &'a Survey,
+/// Listed shards that have not been read to their end. A new one holds nothing from before the
+/// last survey that lacked it, nor from before what is unread in its ancestors, or else `began`.
+fn unread(
+    positions: &Positions,
+    survey: &Survey,
+    surveyed: Option<Time>,
     began: Time,
-) -> impl Iterator<Item = (String, ShardPosition)> {
-    let retention_hours = survey.description.retention_hours;
-    let shards = survey.shards.iter().map(move |(id, parents)| {
-        let read_to = parents.iter().filter_map(|parent| Some(shard_at(positions, parent)?.read_to)).max();
-        let new =
-            ShardPosition { last: None, read_to: read_to.unwrap_or(began), retention_hours, ended: false };
-        (id.clone(), shard_at(positions, id).cloned().unwrap_or(new))
-    });
-    shards.filter(|(_, position)| !position.ended)
+) -> Vec<(String, ShardPosition)> {
+    let (retention_hours, mut all) = (survey.description.retention_hours, BTreeMap::new());
+    // A parent's id sorts before its children's.
+    for (id, parents) in survey.shards.iter().collect::<BTreeSet<_>>() {
+        let known =
+            |parent: &String| shard_at(positions, parent).or(all.get(parent)).map(|shard| shard.read_to);
+        let read_to = parents.iter().filter_map(known).max().max(surveyed).unwrap_or(began);
+        let new = ShardPosition { last: None, read_to, retention_hours, ended: false };
+        all.insert(id.clone(), shard_at(positions, id).cloned().unwrap_or(new));
+    }
+    all.into_iter().filter(|(_, position)| !position.ended).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_shard_is_not_taken_to_be_older_than_it_can_be() {
+        let at = |seconds| Time::from_timestamp(seconds, 0).unwrap();
+        let parent = ShardPosition { last: None, read_to: at(50), retention_hours: 24, ended: true };
+        let positions = Positions::from([("a".into(), Position::Shard(parent))]);
+        let description =
+            Description { arn: String::new(), created: at(0), retention_hours: 24, max_record_kib: None };
+        let shards =
+            vec![("c".into(), vec!["b".into()]), ("b".into(), vec!["a".into()]), ("a".into(), vec![])];
+        let survey = Survey { description, shards, at: at(100) };
+        let times = |surveyed| {
+            unread(&positions, &survey, surveyed, at(1)).iter().map(|(_, p)| p.read_to).collect::<Vec<_>>()
+        };
+        assert_eq!(times(None), [at(50), at(50)]);
+        assert_eq!(times(Some(at(90))), [at(90), at(90)]);
+    }
 }

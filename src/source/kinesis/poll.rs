@@ -46,7 +46,12 @@ impl Reader {
             match reply.next_shard_iterator {
                 Some(next) => iterator = next,
                 None => {
-                    return Ok(reply.child_shards.into_iter().flatten().map(|child| child.shard_id).collect());
+                    return Ok(reply
+                        .child_shards
+                        .into_iter()
+                        .flatten()
+                        .map(|child| child.shard_id)
+                        .collect());
                 }
             }
             tokio::time::sleep_until(

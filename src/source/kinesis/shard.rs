@@ -96,6 +96,8 @@ pub struct Reader {
     pub shared: Arc<Shared>,
     pub id: String,
     pub position: ShardPosition,
+    /// Where the last subscription had got to, which moves on an idle shard too.
+    pub continuation: Option<String>,
     /// Replies since the last failure.
     replies: u64,
     is_troubled: bool,
@@ -103,7 +105,7 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(shared: Arc<Shared>, id: String, position: ShardPosition) -> Self {
-        Self { shared, id, position, replies: 0, is_troubled: false }
+        Self { shared, id, position, continuation: None, replies: 0, is_troubled: false }
     }
 
     pub async fn run(mut self) -> Result<(String, ShardPosition, Ending)> {
@@ -152,6 +154,7 @@ impl Reader {
         let at = |kind| StartingPosition::builder().r#type(kind);
         if self.may_be_trimmed() {
             let trimmed_to = self.horizon();
+            self.continuation = None;
             if !self.still_has_our_last_record().await? {
                 let gap = Gap { until: trimmed_to, ..self.shared.gap(&self.id, self.position.read_to) };
                 self.send(Event::Gap(gap)).await?;
@@ -162,6 +165,9 @@ impl Reader {
         // An expired sequence number can stall a reader, and reading again from the start is safe.
         let soon_trimmed = self.horizon() + TimeDelta::minutes(1);
         let opening = match (&self.position.last, self.shared.start.time()) {
+            _ if self.continuation.is_some() => {
+                at(ShardIteratorType::AfterSequenceNumber).set_sequence_number(self.continuation.take())
+            }
             (Some((sequence, arrived)), _) if *arrived > soon_trimmed => {
                 at(ShardIteratorType::AfterSequenceNumber).sequence_number(&sequence.0)
             }

@@ -36,7 +36,8 @@ pub fn now() -> f64 {
 
 impl Stream {
     pub fn start(shards: usize) -> (Arc<Mutex<Self>>, String) {
-        let stream = Self { shards: (0..shards).map(|_| Shard::default()).collect(), created: 1e9, ..Self::default() };
+        let stream =
+            Self { shards: (0..shards).map(|_| Shard::default()).collect(), created: 1e9, ..Self::default() };
         let stream = Arc::new(Mutex::new(stream));
         let served = stream.clone();
         let address = serve(move |request| {
@@ -52,7 +53,9 @@ impl Stream {
     pub fn put(&mut self, shard: usize, record: &str, arrived: f64) {
         let records = &mut self.shards[shard].records;
         let (sequence, data) = (format!("4{:055}", records.len()), STANDARD.encode(record));
-        let text = format!(r#"{{"SequenceNumber":"{sequence}","ApproximateArrivalTimestamp":{arrived},"Data":"{data}","PartitionKey":"k"}}"#);
+        let text = format!(
+            r#"{{"SequenceNumber":"{sequence}","ApproximateArrivalTimestamp":{arrived},"Data":"{data}","PartitionKey":"k"}}"#
+        );
         records.push((arrived, text.into()));
     }
 
@@ -63,23 +66,32 @@ impl Stream {
                 "StreamName": "s", "StreamARN": "arn:aws:kinesis:us-east-1:000000000000:stream/s", "StreamStatus": "ACTIVE",
                 "RetentionPeriodHours": 24, "StreamCreationTimestamp": self.created, "EnhancedMonitoring": [], "OpenShardCount": 1,
             }}),
-            "ListShards" if !text("NextToken").is_empty() && !text("StreamName").is_empty() => return Err("InvalidArgumentException"),
+            "ListShards" if !text("NextToken").is_empty() && !text("StreamName").is_empty() => {
+                return Err("InvalidArgumentException");
+            }
             "ListShards" => {
                 let first: usize = text("NextToken").parse().unwrap_or(0);
                 let end = self.shards.len().min(first + SHARDS_A_PAGE);
-                let shards: Vec<_> = (first..end).map(|id| json!({"ShardId": format!("shardId-{id}")})).collect();
+                let shards: Vec<_> =
+                    (first..end).map(|id| json!({"ShardId": format!("shardId-{id}")})).collect();
                 json!({"Shards": shards, "NextToken": (end < self.shards.len()).then(|| end.to_string())})
             }
             "GetShardIterator" => {
                 let id: usize = text("ShardId")["shardId-".len()..].parse().unwrap();
                 let at = match text("ShardIteratorType") {
-                    "AFTER_SEQUENCE_NUMBER" => text("StartingSequenceNumber")[1..].parse::<usize>().unwrap() + 1,
-                    "AT_TIMESTAMP" => self.shards[id].records.partition_point(|(arrived, _)| Some(*arrived) < request["Timestamp"].as_f64()),
+                    "AFTER_SEQUENCE_NUMBER" => {
+                        text("StartingSequenceNumber")[1..].parse::<usize>().unwrap() + 1
+                    }
+                    "AT_TIMESTAMP" => self.shards[id]
+                        .records
+                        .partition_point(|(arrived, _)| Some(*arrived) < request["Timestamp"].as_f64()),
                     _ => 0,
                 };
                 json!({"ShardIterator": format!("{id}/{at}")})
             }
-            "GetRecords" => return self.records(text("ShardIterator"), request["Limit"].as_u64().unwrap() as usize),
+            "GetRecords" => {
+                return self.records(text("ShardIterator"), request["Limit"].as_u64().unwrap() as usize);
+            }
             _ => return Err("UnknownOperationException"),
         };
         Ok(reply.to_string())
@@ -95,6 +107,9 @@ impl Stream {
         let records: Vec<_> = shard.records[start..end].iter().map(|(_, text)| &**text).collect();
         let behind = shard.behind_ms.max(u64::from(end < shard.records.len()));
         self.records_served += records.len();
-        Ok(format!(r#"{{"Records":[{}],"NextShardIterator":"{id}/{end}","MillisBehindLatest":{behind}}}"#, records.join(",")))
+        Ok(format!(
+            r#"{{"Records":[{}],"NextShardIterator":"{id}/{end}","MillisBehindLatest":{behind}}}"#,
+            records.join(",")
+        ))
     }
 }

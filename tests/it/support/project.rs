@@ -28,7 +28,9 @@ pub struct Worker {
 }
 
 pub fn json_lines(text: &str) -> Vec<Value> {
-    text.lines().map(|line| serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}"))).collect()
+    text.lines()
+        .map(|line| serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}")))
+        .collect()
 }
 
 impl Project {
@@ -38,7 +40,10 @@ impl Project {
         let project = Self { folder, files: 0.into(), environment: Vec::new(), catalog };
         fs::create_dir(project.path("stream")).unwrap();
         project.write("schema.sql", schema);
-        project.write("mirror.toml", "schema.file = 'schema.sql'\nhttp.listen = '127.0.0.1:0'\ncommit.interval = '200ms'");
+        project.write(
+            "mirror.toml",
+            "schema.file = 'schema.sql'\nhttp.listen = '127.0.0.1:0'\ncommit.interval = '200ms'",
+        );
         project.set(settings);
         project
     }
@@ -89,7 +94,10 @@ impl Project {
 
     /// Adds a file to the stream.
     pub fn feed(&self, records: &[impl AsRef<[u8]>]) {
-        self.write(".next", records.iter().flat_map(|record| [record.as_ref(), b"\n"].concat()).collect::<Vec<_>>());
+        self.write(
+            ".next",
+            records.iter().flat_map(|record| [record.as_ref(), b"\n"].concat()).collect::<Vec<_>>(),
+        );
         let name = format!("stream/{:05}.jsonl", self.files.replace(self.files.get() + 1));
         fs::rename(self.path(".next"), self.path(&name)).unwrap();
     }
@@ -101,16 +109,24 @@ impl Project {
 
     pub fn program(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(self.folder.path()).env("AWS_EC2_METADATA_DISABLED", "true").env("AWS_REGION", "us-east-1");
+        command
+            .current_dir(self.folder.path())
+            .env("AWS_EC2_METADATA_DISABLED", "true")
+            .env("AWS_REGION", "us-east-1");
         command.env("AWS_ACCESS_KEY_ID", "test").env("AWS_SECRET_ACCESS_KEY", "test");
-        command.env("AWS_ENDPOINT_URL", std::env::var("TEST_LOCALSTACK").unwrap_or("http://127.0.0.1:9".into()));
+        command
+            .env("AWS_ENDPOINT_URL", std::env::var("TEST_LOCALSTACK").unwrap_or("http://127.0.0.1:9".into()));
         command.envs(self.environment.clone());
         command
     }
 
     pub fn output(&self, arguments: &str) -> Output {
         let mut command = self.program("timeout");
-        command.args(["-s", "KILL", "240", env!("CARGO_BIN_EXE_dsql-mirror")]).args(arguments.split(' ')).output().unwrap()
+        command
+            .args(["-s", "KILL", "240", env!("CARGO_BIN_EXE_dsql-mirror")])
+            .args(arguments.split(' '))
+            .output()
+            .unwrap()
     }
 
     /// Returns stdout, then stderr.
@@ -144,12 +160,19 @@ impl Project {
 
     /// Each row's id and version, as the mirror itself reads them; nothing if it cannot yet.
     pub fn versions(&self, table: &str) -> Vec<(i64, i64)> {
-        super::records::versions(&json_lines(&String::from_utf8(self.output(&format!("show {table} --json")).stdout).unwrap()))
+        super::records::versions(&json_lines(
+            &String::from_utf8(self.output(&format!("show {table} --json")).stdout).unwrap(),
+        ))
     }
 
     #[track_caller]
     pub fn readers(&self, arguments: &[&str]) -> Vec<Value> {
-        let output = self.program("python").arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/readers.py")).args(arguments).output().unwrap();
+        let output = self
+            .program("python")
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/readers.py"))
+            .args(arguments)
+            .output()
+            .unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         json_lines(&String::from_utf8(output.stdout).unwrap())
     }
@@ -167,7 +190,10 @@ impl Project {
     pub fn start_with(&self, arguments: &str) -> Worker {
         let log = self.path(&format!("worker-{}.log", rand::random::<u32>()));
         let mut command = self.program(env!("CARGO_BIN_EXE_dsql-mirror"));
-        Worker { child: command.args(arguments.split(' ')).stderr(File::create(&log).unwrap()).spawn().unwrap(), log }
+        Worker {
+            child: command.args(arguments.split(' ')).stderr(File::create(&log).unwrap()).spawn().unwrap(),
+            log,
+        }
     }
 }
 
@@ -183,7 +209,10 @@ impl Worker {
 
     pub fn address(&self) -> String {
         self.await_log("serving HTTP");
-        json_lines(self.log().lines().find(|line| line.contains("serving HTTP")).unwrap())[0]["address"].as_str().unwrap().into()
+        json_lines(self.log().lines().find(|line| line.contains("serving HTTP")).unwrap())[0]["address"]
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     pub fn get(&self, path: &str) -> (u16, String) {
@@ -196,11 +225,20 @@ impl Worker {
 
     /// `name` includes any labels.
     pub fn metric(&self, name: &str) -> Option<f64> {
-        self.get("/metrics").1.lines().find_map(|line| line.strip_prefix(&format!("dsql_mirror_{name} "))?.parse().ok())
+        self.get("/metrics")
+            .1
+            .lines()
+            .find_map(|line| line.strip_prefix(&format!("dsql_mirror_{name} "))?.parse().ok())
     }
 
     pub fn signal(&self, name: &str) {
-        assert!(Command::new("sh").args(["-c", &format!("kill -{name} {}", self.child.id())]).status().unwrap().success());
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill -{name} {}", self.child.id())])
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 
     #[track_caller]

@@ -24,16 +24,21 @@ pub fn delete(id: i64, version: i64) -> String {
 /// The main record, then the fragments.
 pub fn chunked(table: &str, version: i64, image: &str, fragments: usize) -> Vec<String> {
     let (id, characters) = (format!("chunk-{table}-{version}"), image.chars().collect::<Vec<_>>());
-    let parts: Vec<String> = characters.chunks(characters.len().div_ceil(fragments)).map(String::from_iter).collect();
+    let parts: Vec<String> =
+        characters.chunks(characters.len().div_ceil(fragments)).map(String::from_iter).collect();
     let mut main: Value = serde_json::from_str(&change("c", table, version, "null")).unwrap();
     main["type"] = "chunked".into();
     main["chunked"] = json!({"after": {"chunk_id": id, "total_fragments": parts.len(), "crc32c": crc32c::crc32c(image.as_bytes()).to_string()}});
-    let fragments = parts.iter().enumerate().map(|(index, data)| json!({"type": "fragment", "chunk_id": id, "index": index, "data": data}));
+    let fragments = parts
+        .iter()
+        .enumerate()
+        .map(|(index, data)| json!({"type": "fragment", "chunk_id": id, "index": index, "data": data}));
     [main].into_iter().chain(fragments).map(|record| record.to_string()).collect()
 }
 
 pub fn versions(rows: &[Value]) -> Vec<(i64, i64)> {
-    let mut pairs: Vec<_> = rows.iter().map(|row| (row["id"].as_i64().unwrap(), row["_cdc_ts_ns"].as_i64().unwrap())).collect();
+    let mut pairs: Vec<_> =
+        rows.iter().map(|row| (row["id"].as_i64().unwrap(), row["_cdc_ts_ns"].as_i64().unwrap())).collect();
     pairs.sort();
     pairs
 }
@@ -44,7 +49,8 @@ pub struct History {
     pub expected: BTreeMap<&'static str, Vec<(i64, i64)>>,
 }
 
-pub const TWO_TABLES: &str = "CREATE TABLE t (id integer PRIMARY KEY, note text); CREATE TABLE u (LIKE t INCLUDING ALL);";
+pub const TWO_TABLES: &str =
+    "CREATE TABLE t (id integer PRIMARY KEY, note text); CREATE TABLE u (LIKE t INCLUDING ALL);";
 
 impl History {
     pub fn new(seed: u64, changes: i64, keys: i64) -> Self {
@@ -58,7 +64,11 @@ impl History {
                 25 => chunked(table, version, &image, 3),
                 _ => vec![change("u", table, version, &image)],
             };
-            if sent[0].contains(r#""op":"d""#) { rows.remove(&id) } else { rows.insert(id, version) };
+            if sent[0].contains(r#""op":"d""#) {
+                rows.remove(&id)
+            } else {
+                rows.insert(id, version)
+            };
             records.extend(sent.iter().chain(sent.iter().filter(|_| rng.random_bool(0.1))).cloned());
         }
         records.shuffle(&mut rng);

@@ -20,7 +20,9 @@ pub fn unique() -> String {
 
 /// The emulators read the service from this header, and check no signature.
 pub fn call(name: &str, method: &str, url: &str, target: &str, body: &str) -> (u16, String) {
-    let signature = format!("AWS4-HMAC-SHA256 Credential=test/20260101/us-east-1/{name}/aws4_request, SignedHeaders=host, Signature=0");
+    let signature = format!(
+        "AWS4-HMAC-SHA256 Credential=test/20260101/us-east-1/{name}/aws4_request, SignedHeaders=host, Signature=0"
+    );
     let mut headers = vec![("authorization", &*signature)];
     if !target.is_empty() {
         headers.extend([("x-amz-target", target), ("content-type", "application/x-amz-json-1.1")]);
@@ -66,12 +68,18 @@ impl Kinesis {
 
     pub fn change(&self, operation: &str, body: Value) {
         self.call(operation, body);
-        eventually("the stream is active", || self.call("DescribeStreamSummary", json!({}))["StreamDescriptionSummary"]["StreamStatus"] == "ACTIVE");
+        eventually("the stream is active", || {
+            self.call("DescribeStreamSummary", json!({}))["StreamDescriptionSummary"]["StreamStatus"]
+                == "ACTIVE"
+        });
     }
 
     pub fn put(&self, records: &[String]) {
         for records in records.chunks(400) {
-            let records: Vec<_> = records.iter().map(|record| json!({"Data": STANDARD.encode(record), "PartitionKey": unique()})).collect();
+            let records: Vec<_> = records
+                .iter()
+                .map(|record| json!({"Data": STANDARD.encode(record), "PartitionKey": unique()}))
+                .collect();
             assert_eq!(self.call("PutRecords", json!({"Records": records}))["FailedRecordCount"], 0);
         }
     }
@@ -95,7 +103,10 @@ impl Postgres {
     #[track_caller]
     pub fn sql(&self, script: &str) -> String {
         let mut psql = Command::new("psql");
-        psql.args([&self.0, "-XAtq", "-v", "ON_ERROR_STOP=1"]).env("PGTZ", "UTC").stdin(Stdio::piped()).stdout(Stdio::piped());
+        psql.args([&self.0, "-XAtq", "-v", "ON_ERROR_STOP=1"])
+            .env("PGTZ", "UTC")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let mut child = psql.spawn().unwrap();
         child.stdin.take().unwrap().write_all(script.as_bytes()).unwrap();
         let output = child.wait_with_output().unwrap();
@@ -111,9 +122,13 @@ impl Postgres {
 /// A new table bucket in the REST catalog, reached as `catalog` at `url` or directly.
 pub fn in_rest_catalog(project: Project, catalog: &str, url: Option<&str>) -> Project {
     let (name, server) = (unique(), service("MINISTACK"));
-    let (_, reply) = call("s3tables", "PUT", &format!("{server}/buckets"), "", &json!({"name": name}).to_string());
+    let (_, reply) =
+        call("s3tables", "PUT", &format!("{server}/buckets"), "", &json!({"name": name}).to_string());
     let arn = serde_json::from_str::<Value>(&reply).unwrap()["arn"].as_str().unwrap().to_owned();
-    project.set(&format!("sink = {{ catalog = '{catalog}', warehouse = '{arn}', url = '{}/iceberg' }}", url.unwrap_or(&server)));
+    project.set(&format!(
+        "sink = {{ catalog = '{catalog}', warehouse = '{arn}', url = '{}/iceberg' }}",
+        url.unwrap_or(&server)
+    ));
     let mut project = project.env("AWS_ENDPOINT_URL", &server);
     project.catalog = json!({
         "type": "rest", "uri": format!("{server}/iceberg"), "warehouse": arn, "s3.endpoint": server,

@@ -23,8 +23,16 @@ use crate::{
 pub enum Auth {
     None,
     Token(SecretString),
-    OAuth { config: OAuthConfig, url: String, client: Client, token: Mutex<Option<(SecretString, Instant)>> },
-    SigV4 { service: String, aws: Aws },
+    ClientCredentials {
+        config: OAuthConfig,
+        url: String,
+        client: Client,
+        token: Mutex<Option<(SecretString, Instant)>>,
+    },
+    SigV4 {
+        service: String,
+        aws: Aws,
+    },
 }
 
 impl Auth {
@@ -33,7 +41,12 @@ impl Auth {
             (Some(service), ..) => Self::SigV4 { service: service.clone(), aws: aws.clone() },
             (_, Some(oauth), _) => {
                 let url = oauth.url.clone().unwrap_or(default_oauth_url.into());
-                Self::OAuth { config: oauth.clone(), url, client: client.clone(), token: Mutex::default() }
+                Self::ClientCredentials {
+                    config: oauth.clone(),
+                    url,
+                    client: client.clone(),
+                    token: Mutex::default(),
+                }
             }
             (.., Some(token)) => Self::Token(token.clone()),
             _ => Self::None,
@@ -45,7 +58,7 @@ impl Auth {
             Self::None => return Ok(()),
             Self::SigV4 { service, aws } => return sign_for_aws(request, service, aws).await,
             Self::Token(token) => token.clone(),
-            Self::OAuth { config, url, client, token } => {
+            Self::ClientCredentials { config, url, client, token } => {
                 let mut token = token.lock().await;
                 match token.as_ref().filter(|(_, renew_at)| Instant::now() < *renew_at) {
                     Some((token, _)) => token.clone(),
@@ -63,7 +76,7 @@ impl Auth {
     }
 
     pub async fn forget_token(&self) {
-        if let Self::OAuth { token, .. } = self {
+        if let Self::ClientCredentials { token, .. } = self {
             *token.lock().await = None;
         }
     }

@@ -21,9 +21,13 @@ pub trait Catalog: Send + Sync {
     async fn create(&self, name: &TableName, table: NewTable) -> Result<()>;
 
     /// Commits `next` only if the table's rows and schema are still those of `base`. After an
-    /// error the commit may or may not have happened, or may yet.
+    /// error other than [`NotApplied`] the commit may have happened, or may yet.
     async fn swap(&self, name: &TableName, base: &Loaded, next: TableMetadataBuildResult) -> Result<Loaded>;
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("the commit was not applied")]
+pub struct NotApplied;
 
 #[derive(Clone)]
 pub struct Loaded {

@@ -14,7 +14,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
-use super::{Catalog, Loaded, NewTable, auth::Auth, new_location};
+use super::{Catalog, Loaded, NewTable, NotApplied, auth::Auth, new_location};
 use crate::{
     config::{Flavor, RestConfig},
     model::{Stop, TableName},
@@ -211,9 +211,14 @@ impl Catalog for Rest {
             ],
             updates: next.changes,
         };
-        let reply = self
-            .call(Method::POST, self.table_url(name).await?, Some(serde_json::to_value(request)?))
-            .await?;
+        let reply =
+            self.call(Method::POST, self.table_url(name).await?, Some(serde_json::to_value(request)?)).await;
+        // Not 409, which may answer a proxy's retry of a commit that did happen.
+        let is_definite = |error: &anyhow::Error| {
+            error.downcast_ref::<Refused>().is_some_and(|refused| matches!(refused.0.as_u16(), 401 | 403))
+        };
+        let reply =
+            reply.map_err(|error| if is_definite(&error) { error.context(NotApplied) } else { error })?;
         let reply: TableReply = reply.context("the table has been dropped")?;
         Ok(Loaded {
             metadata: Arc::new(reply.metadata),

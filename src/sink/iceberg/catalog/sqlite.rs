@@ -8,14 +8,14 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use iceberg::spec::{
     FormatVersion, SortOrder, TableMetadata, TableMetadataBuildResult, TableMetadataBuilder,
 };
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
-use super::{Catalog, Loaded, NewTable, new_location};
+use super::{Catalog, Loaded, NewTable, NotApplied, new_location};
 use crate::{model::TableName, sink::iceberg::files::Files};
 
 const TABLES: &str = "
@@ -135,16 +135,29 @@ impl Catalog for Sqlite {
             "UPDATE iceberg_tables SET metadata_location = ?3, previous_metadata_location = ?4
              WHERE {THIS_TABLE} AND metadata_location = ?4"
         );
-        let swapped =
-            self.with(move |db| db.prepare_cached(&sql)?.execute(params![schema, table, new, old])).await?
-                == 1;
-        let unused = if swapped {
-            next.expired_metadata_logs.into_iter().map(|log| log.metadata_file).collect()
-        } else {
-            vec![location.clone()]
+        let updated =
+            self.with(move |db| db.prepare_cached(&sql)?.execute(params![schema, table, new, old])).await;
+        let is_refusal = |error: &anyhow::Error| {
+            let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
+            matches!(
+                code,
+                Some(ErrorCode::DatabaseBusy | ErrorCode::ReadOnly | ErrorCode::ConstraintViolation)
+            )
         };
-        Files::local().delete(unused).await.ok();
-        ensure!(swapped, "someone else committed first");
+        let refusal = match updated {
+            Ok(1) => None,
+            Ok(_) => Some(anyhow!("someone else committed first")),
+            Err(error) if is_refusal(&error) => Some(error),
+            Err(error) => return Err(error),
+        };
+        if let Some(refusal) = refusal {
+            Files::local().delete(vec![location]).await.ok();
+            return Err(refusal.context(NotApplied));
+        }
+        Files::local()
+            .delete(next.expired_metadata_logs.into_iter().map(|log| log.metadata_file).collect())
+            .await
+            .ok();
         Ok(self.remember(name, next.metadata, location))
     }
 }
