@@ -1,1 +1,219 @@
-fn main() {}
+//! The benchmark behind `docs/performance.md`. `tests/bench/run [NAME…]` runs it. Every result
+//! is checked by DuckDB or PostgreSQL against the generator's own tally.
+
+mod database;
+#[expect(dead_code, reason = "shared with the integration tests")]
+#[path = "../it/support/http.rs"]
+mod http;
+#[path = "../it/support/kinesis_stub.rs"]
+mod kinesis_stub;
+mod process;
+mod workload;
+
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use process::{Folder, Usage, median};
+use workload::{Shape, Workload};
+
+const ORDERS: Shape = Shape { keys: 1_000_000, changes: 5_000_000, tables: 1, extra_columns: 0 };
+const FILE_RECORDS: usize = 250_000;
+const ROUNDS: usize = 3;
+
+fn main() {
+    let all: [(&str, fn()); 8] = [
+        ("orders", orders),
+        ("shapes", shapes),
+        ("kinesis", kinesis),
+        ("freshness", freshness),
+        ("large", large),
+        ("postgres", database::sink),
+        ("scan", database::scan),
+        ("peers", slow_peers),
+    ];
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    assert!(
+        wanted.iter().all(|name| all.iter().any(|(known, _)| known == name)),
+        "choose from {:?}",
+        all.map(|(name, _)| name)
+    );
+    all.iter()
+        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|w| w == name))
+        .for_each(|(_, run)| run());
+}
+
+fn report(name: &str, records: usize, runs: Vec<Usage>) -> Usage {
+    let usage = Usage::median(runs);
+    println!("{name:34} {:9.0} records/s  {usage}", records as f64 / usage.seconds);
+    usage
+}
+
+fn prepared(shape: Shape) -> (Folder, Workload, usize) {
+    let (folder, mut workload) = (Folder::new(&shape.schema()), Workload::new(shape));
+    let records = folder.feed(&mut workload, usize::MAX);
+    (folder, workload, records)
+}
+
+/// From empty to caught up, with start-up and the final upkeep.
+fn catch_up(folder: &Folder, workload: &Workload, settings: &str) -> Usage {
+    folder.clear();
+    let usage = folder.start("run --until-caught-up", settings).finish();
+    assert_eq!(folder.peer("check")["tally"], workload.tally());
+    usage
+}
+
+fn peer(folder: &Folder, workload: &Workload, name: &str) -> f64 {
+    let result = folder.peer(name);
+    assert_eq!(result["tally"], workload.tally());
+    result["seconds"].as_f64().unwrap()
+}
+
+fn orders() {
+    let (folder, workload, records) = prepared(ORDERS);
+    let (mut rows, mut whole, mut duckdb) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        whole.push(catch_up(&folder, &workload, "COMMIT__CONSISTENCY=transaction"));
+        rows.push(catch_up(&folder, &workload, ""));
+        duckdb.push(peer(&folder, &workload, "duckdb"));
+    }
+    let (rows, whole, duckdb) = (
+        report("orders", records, rows),
+        report("orders, whole transactions", records, whole),
+        median(duckdb),
+    );
+    println!("  DuckDB MERGE takes {duckdb:.1} s, {:.2} times as long", duckdb / rows.seconds);
+    println!("  whole transactions run at {:.0}% of the rate", 100.0 * rows.seconds / whole.seconds);
+    println!(
+        "  a DuckDB scan takes {} times that of the same rows freshly written",
+        folder.peer("scan")["ratio"]
+    );
+}
+
+fn slow_peers() {
+    let (folder, workload, records) = prepared(ORDERS);
+    let ours = report("orders", records, vec![catch_up(&folder, &workload, "")]).seconds;
+    for name in ["pyiceberg", "spark"] {
+        let seconds = peer(&folder, &workload, name);
+        println!("  {name} takes {seconds:.1} s, {:.1} times as long", seconds / ours);
+    }
+}
+
+fn shapes() {
+    for (name, shape) in [
+        ("hot keys (1,000)", Shape { keys: 1000, changes: 2_000_000, ..ORDERS }),
+        ("100 columns", Shape { keys: 100_000, changes: 500_000, extra_columns: 92, ..ORDERS }),
+        ("200 tables", Shape { keys: 400_000, changes: 2_000_000, tables: 200, ..ORDERS }),
+    ] {
+        let (folder, workload, records) = prepared(shape);
+        report(name, records, (0..ROUNDS).map(|_| catch_up(&folder, &workload, "")).collect());
+    }
+}
+
+fn kinesis() {
+    let shape = Shape { keys: 300_000, changes: 1_500_000, ..ORDERS };
+    let ((folder, workload, records), (stream, address)) = (prepared(shape), kinesis_stub::Stream::start(64));
+    for (at, record) in Workload::new(shape).enumerate() {
+        stream.lock().unwrap().put(at % 64, &record, kinesis_stub::now());
+    }
+    let settings = format!("SOURCE__KIND=kinesis SOURCE__STREAM=s AWS_ENDPOINT_URL={address}");
+    let (files, shards) = (0..ROUNDS)
+        .map(|_| (catch_up(&folder, &workload, ""), catch_up(&folder, &workload, &settings)))
+        .unzip();
+    let (files, shards) = (report("files", records, files), report("Kinesis, 64 shards", records, shards));
+    println!(
+        "  Kinesis gets {:.0}% as many records from a CPU second",
+        100.0 * files.cpu_seconds / shards.cpu_seconds
+    );
+}
+
+fn freshness() {
+    const STEP: Duration = Duration::from_millis(100);
+    let (folder, mut workload) = (Folder::new(&ORDERS.schema()), Workload::new(ORDERS));
+    let base = folder.feed(&mut workload, 1_000_000);
+    let worker = folder.start("run", "COMMIT__INTERVAL=1s");
+    worker.await_committed(base);
+    let (began, mut arrivals, mut delays) = (Instant::now(), Vec::new(), Vec::new());
+    while delays.len() < 400 {
+        if began.elapsed() >= STEP * arrivals.len() as u32 && arrivals.len() < 400 {
+            folder.feed(&mut workload, 2000);
+            arrivals.push(Instant::now());
+        }
+        let committed = (worker.committed() - base) / 2000;
+        delays.extend(arrivals[delays.len()..committed].iter().map(|at| at.elapsed().as_secs_f64()));
+        sleep(Duration::from_millis(20));
+    }
+    folder.feed(&mut workload.draining(), usize::MAX);
+    worker.stop();
+    let compactions = folder.peer("check")["compactions"].clone();
+    folder.start("run --until-caught-up", "").finish();
+    assert_eq!(folder.peer("check")["tally"], workload.tally());
+    delays.sort_by(f64::total_cmp);
+    println!(
+        "20,000 records/s: readable after {:.2} s (median), {:.2} s (99%); {compactions} compactions",
+        delays[200], delays[396]
+    );
+}
+
+/// The stream would not fit in the page cache, so it is written in stages while the worker is
+/// paused, and the clock with it.
+fn staged(shape: Shape, settings: &str) -> (Folder, Workload, usize, Usage) {
+    let (folder, mut workload) = (Folder::new(&shape.schema()), Workload::new(shape));
+    let (mut worker, mut records) = (folder.start("run", settings), 0);
+    loop {
+        let written = worker.paused(|| {
+            folder.clear_stream();
+            folder.feed(&mut workload, 21 * FILE_RECORDS)
+        });
+        if written == 0 {
+            let usage = worker.stop();
+            assert_eq!(folder.peer("check")["tally"], workload.tally());
+            return (folder, workload, records, usage);
+        }
+        records += written;
+        while worker.metric("records_read_total") < records as f64 {
+            sleep(Duration::from_millis(20));
+        }
+    }
+}
+
+/// The mean time of a commit of 1,000 changes.
+fn commit_seconds(folder: &Folder, workload: &mut Workload) -> f64 {
+    const COMMITS: usize = 30;
+    folder.start("run --until-caught-up", "").finish();
+    let worker = folder.start("run", "COMMIT__MAX_RECORDS=1000");
+    workload.extend(COMMITS * 1000);
+    let records = folder.feed(workload, COMMITS * 1000);
+    worker.await_committed(records);
+    worker.metric("commit_duration_seconds_sum") / worker.metric("commit_duration_seconds_count")
+}
+
+fn large() {
+    let (_, _, records, usage) = staged(ORDERS, "");
+    let base = records as f64 / report("orders, staged", records, vec![usage]).seconds;
+    let [_, (folder, mut workload)] = ["192MiB", "512MiB"].map(|memory| {
+        let shape = Shape { keys: 10 * ORDERS.keys, changes: 10 * ORDERS.changes, ..ORDERS };
+        let (folder, workload, records, usage) = staged(shape, &format!("LIMITS__MEMORY={memory}"));
+        let rate =
+            records as f64 / report(&format!("ten times the size, {memory}"), records, vec![usage]).seconds;
+        println!("  {:.0}% of the rate", 100.0 * rate / base);
+        (folder, workload)
+    });
+    let (small, mut small_workload, _) = prepared(Shape { keys: 100_000, changes: 100_000, ..ORDERS });
+    let (small, large) =
+        (commit_seconds(&small, &mut small_workload), commit_seconds(&folder, &mut workload));
+    println!(
+        "  a commit of 1,000 changes: {:.0} ms on 100,000 keys, {:.0} ms on 10 million",
+        small * 1e3,
+        large * 1e3
+    );
+    let restart =
+        || (folder.start("run", "").seconds_until_ready(), folder.peer("keys")["seconds"].as_f64().unwrap());
+    let (ours, duckdb) = (0..ROUNDS).map(|_| restart()).unzip();
+    println!(
+        "  a restart takes {:.2} s; DuckDB reads the keys and versions in {:.2} s",
+        median(ours),
+        median(duckdb)
+    );
+}

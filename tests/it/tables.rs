@@ -21,7 +21,7 @@ fn c2_c11_a_row_moves_between_awkward_partitions_and_its_delete_lands() {
             "u",
             "t",
             version,
-            &json!({"id": id, "2nd day": places[place], "at": place * 90_000_000_000, "price": "-1.5"})
+            &json!({"id": id, "2nd day": places[place], "at": place * 90_000_000_000, "price": "1.5"})
                 .to_string(),
         )
     };

@@ -1,0 +1,134 @@
+//! The PostgreSQL sink against one-row statements, and scans against `COPY`.
+
+use std::{process::Command, time::Instant};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::{Value, json};
+use tokio_postgres::NoTls;
+
+use crate::{
+    FILE_RECORDS, ORDERS, ROUNDS,
+    http::RUNTIME,
+    prepared,
+    process::{Folder, median},
+    report,
+    workload::{Shape, Workload},
+};
+
+fn url() -> String {
+    format!(
+        "{}/postgres?sslmode=disable",
+        std::env::var("TEST_POSTGRES").expect("run this with tests/bench/run")
+    )
+}
+
+fn sql(statement: &str) -> String {
+    let output = Command::new("psql").args([&url(), "-XAtqc", statement]).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn tally(filter: &str) -> Value {
+    let query = format!(
+        "SELECT json_build_array(count(*), count(DISTINCT id), sum(_cdc_ts_ns % 1000003 * quantity)) FROM orders {filter}"
+    );
+    serde_json::from_str(&sql(&query)).unwrap()
+}
+
+/// What a user would write: a prepared upsert for each record, pipelined, with deletes kept as
+/// flagged rows. Parsing the records is not timed.
+fn one_row_statements(shape: Shape) -> f64 {
+    sql(&format!("{} ALTER TABLE orders ADD _cdc_ts_ns bigint, ADD deleted boolean", shape.schema()));
+    let upsert = "INSERT INTO orders AS o VALUES ($1::text::uuid, $2, $3, $4::bigint, $5::text::numeric, $6,
+            to_timestamp($7::bigint / 1e6::float8), to_timestamp($8::bigint / 1e6::float8), $9, $10)
+        ON CONFLICT (id) DO UPDATE SET (customer_id, status, quantity, price, note, created_at, updated_at, _cdc_ts_ns, deleted) =
+            ($2, $3, excluded.quantity, excluded.price, $6, excluded.created_at, excluded.updated_at, $9, $10) WHERE o._cdc_ts_ns < $9";
+    RUNTIME.block_on(async {
+        let (client, connection) = tokio_postgres::connect(&url(), NoTls).await.unwrap();
+        tokio::spawn(connection);
+        let (statement, mut records, mut seconds) =
+            (client.prepare(upsert).await.unwrap(), Workload::new(shape).peekable(), 0.0);
+        while records.peek().is_some() {
+            let batch: Vec<Value> = records
+                .by_ref()
+                .take(FILE_RECORDS)
+                .map(|record| serde_json::from_str(&record).unwrap())
+                .collect();
+            let began = Instant::now();
+            client.batch_execute("BEGIN").await.unwrap();
+            let apply = async |record: &Value| {
+                let deleted = record["op"] == "d";
+                let row = &record[if deleted { "before" } else { "after" }];
+                let [id, status, price, note] =
+                    ["id", "status", "price", "note"].map(|name| row[name].as_str());
+                let [customer, quantity, created, updated] =
+                    ["customer_id", "quantity", "created_at", "updated_at"].map(|name| row[name].as_i64());
+                let version = record["source"]["ts_ns"].as_i64();
+                client
+                    .execute(
+                        &statement,
+                        &[
+                            &id, &customer, &status, &quantity, &price, &note, &created, &updated, &version,
+                            &deleted,
+                        ],
+                    )
+                    .await
+            };
+            stream::iter(&batch).map(apply).buffered(1000).try_collect::<Vec<_>>().await.unwrap();
+            client.batch_execute("COMMIT").await.unwrap();
+            seconds += began.elapsed().as_secs_f64();
+        }
+        seconds
+    })
+}
+
+pub fn sink() {
+    let shape = Shape { keys: ORDERS.keys / 5, changes: ORDERS.changes / 5, ..ORDERS };
+    let (folder, workload, records) = prepared(shape);
+    let round = |_| {
+        folder.clear();
+        sql("DROP TABLE IF EXISTS orders");
+        let ours = folder
+            .start("run --until-caught-up", &format!("SINK__KIND=postgres SINK__URL={}", url()))
+            .finish();
+        assert_eq!(tally(""), workload.tally());
+        sql("DROP TABLE orders");
+        let theirs = one_row_statements(shape);
+        assert_eq!(tally("WHERE NOT deleted"), workload.tally());
+        (ours, theirs)
+    };
+    let (ours, theirs) = (0..ROUNDS).map(round).unzip();
+    let (ours, theirs) = (report("PostgreSQL sink", records, ours).seconds, median(theirs));
+    println!("  one-row statements take {theirs:.1} s, {:.1} times as long", theirs / ours);
+}
+
+pub fn scan() {
+    let schema = Shape { tables: 1, ..ORDERS }.schema();
+    for (rows, rounds) in [(1_000_000, ROUNDS), (10_000_000, 1)] {
+        sql(&format!(
+            "DROP TABLE IF EXISTS orders; {} INSERT INTO orders SELECT lpad(to_hex(n), 32, '0')::uuid, n % 100000, 'paid', n % 19,
+             n % 99700 / 100.0, 'leave at door ' || n % 1003, now(), now() FROM generate_series(1, {rows}) n",
+            schema.replace("TABLE", "UNLOGGED TABLE")
+        ));
+        sql("VACUUM ANALYZE orders");
+        let (folder, settings) = (Folder::new(&schema), format!("DATABASE__URL={}", url()));
+        let (mut copies, mut loads, mut verifies) = (Vec::new(), Vec::new(), Vec::new());
+        for _ in 0..rounds {
+            let began = Instant::now();
+            sql("\\copy orders TO /dev/null");
+            copies.push(began.elapsed().as_secs_f64());
+            folder.clear();
+            loads.push(folder.start("run --until-caught-up", &settings).finish());
+            // It exits 0 only if every value is equal.
+            verifies.push(folder.start("verify", &settings).finish());
+            assert_eq!(folder.peer("check")["tally"], json!([rows, rows, 0]));
+        }
+        let copy = median(copies);
+        for (name, runs) in [("first load", loads), ("verify", verifies)] {
+            println!(
+                "  {:.0}% of the rate of COPY",
+                100.0 * copy / report(&format!("{name}, {rows} rows"), rows, runs).seconds
+            );
+        }
+    }
+}
