@@ -61,7 +61,7 @@ impl Intake {
             }));
             let parsing =
                 stream::poll_fn(|context| events.poll_recv(context)).map(|event| parse(event, &normalizer));
-            let mut parsed = parsing.buffered(cpu::cores() + 1);
+            let mut parsed = parsing.buffered(2 * cpu::cores());
             while let Some(arrival) = parsed.next().await {
                 let share = match &arrival {
                     Arrival::Page(page) => (bytes_of(&page.parsed) * SHARES / batch_bytes)
@@ -85,7 +85,7 @@ impl Intake {
 
 fn parse(event: Event, normalizer: &Arc<Normalizer>) -> impl Future<Output = Arrival> + use<> {
     let normalizer = normalizer.clone();
-    cpu::spawn(move || match event {
+    cpu::spawn_ahead(move || match event {
         Event::Gap(gap) => Arrival::Gap(gap),
         Event::Page(page) => Arrival::Page(Box::new(ParsedPage {
             parsed: normalizer.parse(&page.name, &page.records, Origin::Stream),

@@ -115,6 +115,8 @@ impl Sink for Firehose {
                         self.stream
                     )))
                 }
+                // The stream exists, even if the SDK cannot read all of its description.
+                Err(error) if error.raw_response().is_some_and(|reply| reply.status().is_success()) => Ok(()),
                 outcome => outcome.map(drop).map_err(|error| explain("DescribeDeliveryStream", error)),
             }
         };

@@ -20,6 +20,8 @@ use crate::model::{Key, Version};
 const PART_BITS: u32 = 4;
 /// Below this a part grows whatever the budget, since spilling it would free nothing.
 const SMALL_PART: usize = 512;
+const PARALLEL_KEYS: usize = 20_000;
+const PUT_AT_ONCE: usize = 128 << 10;
 
 /// Where a row is. Only the sink interprets it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -95,39 +97,50 @@ impl Index {
     }
 
     pub fn get_all(&self, keys: &[Key]) -> io::Result<Vec<Option<Entry>>> {
-        let mut on_disk = vec![Vec::new(); self.parts.len()];
-        let mut found = Vec::with_capacity(keys.len());
-        for (at, &key) in keys.iter().enumerate() {
-            let part = &self.parts[part_of(key)];
-            let entry = part.recent.find(key.1, |item| item.0 == key).map(|item| item.1);
-            if entry.is_none() && part.spilled.is_some() {
-                on_disk[part_of(key)].push((key, at));
-            }
-            found.push(entry.filter(|entry| *entry != Entry::ABSENT));
-        }
-        for (part, mut wanted) in self.parts.iter().zip(on_disk) {
-            if let Some(run) = &part.spilled {
-                wanted.sort_unstable_by_key(|(key, _)| key.0);
-                run.find(&wanted, &mut found).map_err(|error| self.budget.explain(error))?;
-            }
-        }
-        Ok(found)
+        let mut work: Vec<_> = self.parts.iter().map(|part| (part, Vec::new(), Vec::new())).collect();
+        keys.iter().for_each(|&key| work[part_of(key)].1.push(key));
+        let outcome = for_each_part(&mut work, keys.len(), |(part, keys, found)| {
+            part.get_all(keys).map(|all| *found = all)
+        });
+        outcome.map_err(|error| self.budget.explain(error))?;
+        let mut found: Vec<_> = work.into_iter().map(|(_, _, found)| found.into_iter()).collect();
+        Ok(keys
+            .iter()
+            .map(|&key| found[part_of(key)].next().filter(|entry| *entry != Entry::ABSENT))
+            .collect())
     }
 
     pub fn put_all(&mut self, entries: impl IntoIterator<Item = (Key, Entry)>) -> io::Result<()> {
-        for (key, entry) in entries {
-            let part = &mut self.parts[part_of(key)];
-            if let Some(item) = part.recent.find_mut(key.1, |item| item.0 == key) {
-                item.1 = entry;
-                continue;
-            }
-            if part.recent.len() == part.recent.capacity() {
-                part.make_room(&self.budget).map_err(|error| self.budget.explain(error))?;
-            }
-            part.recent.insert_unique(key.1, (key, entry), |item| item.0.1);
+        let (budget, mut entries) = (&*self.budget, entries.into_iter().peekable());
+        let mut work: Vec<_> = self.parts.iter_mut().map(|part| (part, Vec::new())).collect();
+        while entries.peek().is_some() {
+            let count =
+                entries.by_ref().take(PUT_AT_ONCE).map(|item| work[part_of(item.0)].1.push(item)).count();
+            let put = |(part, items): &mut (&mut Part, Vec<_>)| {
+                items.drain(..).try_for_each(|item| part.put(item, budget))
+            };
+            for_each_part(&mut work, count, put).map_err(|error| budget.explain(error))?;
         }
         Ok(())
     }
+}
+
+/// On all cores if there are enough `keys` to be worth it.
+fn for_each_part<T: Send>(
+    work: &mut [T],
+    keys: usize,
+    each: impl Fn(&mut T) -> io::Result<()> + Sync,
+) -> io::Result<()> {
+    if keys < PARALLEL_KEYS {
+        return work.iter_mut().try_for_each(each);
+    }
+    let (mut outcomes, each) = (work.iter().map(|_| Ok(())).collect::<Vec<_>>(), &each);
+    rayon_core::scope(|scope| {
+        work.iter_mut()
+            .zip(&mut outcomes)
+            .for_each(|(item, outcome)| scope.spawn(move |_| *outcome = each(item)))
+    });
+    outcomes.into_iter().collect()
 }
 
 impl Budget {
@@ -144,6 +157,32 @@ impl Budget {
 }
 
 impl Part {
+    fn get_all(&self, keys: &[Key]) -> io::Result<Vec<Entry>> {
+        let (mut found, mut on_disk) = (Vec::with_capacity(keys.len()), Vec::new());
+        for (at, &key) in keys.iter().enumerate() {
+            let recent = self.recent.find(key.1, |item| item.0 == key);
+            found.push(recent.map_or(Entry::ABSENT, |item| item.1));
+            if recent.is_none() && self.spilled.is_some() {
+                on_disk.push((key, at));
+            }
+        }
+        on_disk.sort_unstable_by_key(|(key, _)| key.0);
+        self.spilled.iter().try_for_each(|run| run.find(&on_disk, &mut found))?;
+        Ok(found)
+    }
+
+    fn put(&mut self, (key, entry): (Key, Entry), budget: &Budget) -> io::Result<()> {
+        if let Some(item) = self.recent.find_mut(key.1, |item| item.0 == key) {
+            item.1 = entry;
+            return Ok(());
+        }
+        if self.recent.len() == self.recent.capacity() {
+            self.make_room(budget)?;
+        }
+        self.recent.insert_unique(key.1, (key, entry), |item| item.0.1);
+        Ok(())
+    }
+
     /// Doubles the table.
     fn grow(&mut self, budget: &Budget) {
         self.recent.reserve(self.recent.capacity() - self.recent.len() + 1, |item| item.0.1);

@@ -39,13 +39,13 @@ impl TableIndex {
         *self = Self::new(self.table.clone(), &self.keys.budget());
     }
 
-    pub fn load(&mut self, rows: &LiveRows) -> io::Result<()> {
-        for (&key, entry) in rows.keys.iter().zip(&rows.entries) {
-            self.digest.add(key, entry.version);
-            self.newest = self.newest.max(entry.version);
-        }
-        self.rows += rows.keys.len() as u64;
-        self.keys.put_all(rows.keys.iter().copied().zip(rows.entries.iter().copied()))
+    pub fn load(&mut self, batches: &[LiveRows]) -> io::Result<()> {
+        let rows =
+            batches.iter().flat_map(|rows| rows.keys.iter().copied().zip(rows.entries.iter().copied()));
+        self.keys.put_all(rows.inspect(|(key, entry)| {
+            self.digest.add(*key, entry.version);
+            (self.newest, self.rows) = (self.newest.max(entry.version), self.rows + 1);
+        }))
     }
 
     /// Adds stored tombstones, after the live rows. Returns those that are newer than a live

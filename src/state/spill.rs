@@ -62,7 +62,7 @@ impl Run {
     }
 
     /// Fills in `found[at]` for each `(key, at)` that is here. `wanted` is sorted by the keys' first halves.
-    pub fn find(&self, wanted: &[(Key, usize)], found: &mut [Option<Entry>]) -> io::Result<()> {
+    pub fn find(&self, wanted: &[(Key, usize)], found: &mut [Entry]) -> io::Result<()> {
         // Keys that share their first half may straddle blocks, so each has a range of them.
         let mut first = 0;
         let blocks = wanted.iter().map(|(key, _)| {
@@ -81,8 +81,9 @@ impl Run {
             for (&(key, at), &(first, last)) in wanted[next..end].iter().zip(&blocks[next..end]) {
                 let range = &stored
                     [(first - base) * BLOCK_ENTRIES..stored.len().min((last + 1 - base) * BLOCK_ENTRIES)];
-                found[at] =
-                    range.binary_search_by_key(&key, |item| decode(item).0).ok().map(|n| decode(&range[n]).1);
+                if let Ok(n) = range.binary_search_by_key(&key, |item| decode(item).0) {
+                    found[at] = decode(&range[n]).1;
+                }
             }
             next = end;
         }

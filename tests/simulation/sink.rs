@@ -81,10 +81,10 @@ impl Sink for Tables {
                 .by_slot
                 .iter()
                 .map(|(&slot, row)| Entry { version: Version(row.version), slot: Slot(slot) });
-            index.load(&LiveRows {
+            index.load(&[LiveRows {
                 keys: writer.seed.keys([&column(&table.rows(), |row| row.id)]),
                 entries: entries.collect(),
-            })?;
+            }])?;
         }
         Ok(())
     }

@@ -86,7 +86,7 @@ impl Table {
         index.keys.reserve(table.inventory.data.values().map(|data| data.live_rows() as usize).sum());
         let mut groups = table.keys_of(table.inventory.data.clone().into_iter().collect(), writer.seed);
         while let Some(group) = groups.try_next().await? {
-            cpu::in_place(|| group.iter().try_for_each(|rows| index.load(rows)))?;
+            cpu::in_place(|| index.load(&group))?;
         }
         Ok(table)
     }

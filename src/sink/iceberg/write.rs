@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use anyhow::{Context, Result};
 use arrow_array::{DictionaryArray, Int32Array, Int64Array, RecordBatch, StringArray};
 use arrow_schema::{DataType, Field};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use iceberg::spec::{
     DataContentType, DataFile, DataFileBuilder, DataFileFormat, Datum, PartitionSpec, Struct,
 };
@@ -126,15 +126,15 @@ impl DataWriter {
             Some(writers.by_ref().take(per_task).collect::<Vec<_>>()).filter(|t| !t.is_empty())
         })
         .collect();
-        let encoding = stream::iter(tasks).map(move |task| {
+        let encoding = tasks.into_iter().map(move |task| {
             let batches = batches.clone();
             cpu::spawn(move || {
                 task.into_iter().map(|(at, writer)| encode(&batches, at, writer)).collect::<Result<Vec<_>>>()
             })
         });
-        let chunks: Vec<_> = encoding.buffered(cpu::cores()).boxed().try_concat().await?;
+        let chunks = try_join_all(encoding.collect::<Vec<_>>()).await?;
         let mut group = self.file.next_row_group()?;
-        chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
+        chunks.into_iter().flatten().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
         group.close()?;
         self.upload().await
     }

@@ -134,7 +134,7 @@ impl Sink for Postgres {
                 let entries = versions
                     .map(|nanos| Entry { version: Version(nanos.unwrap_or(0)), slot: Slot(0) })
                     .collect();
-                index.load(&LiveRows { keys: writer.seed.keys(&columns), entries })?;
+                index.load(&[LiveRows { keys: writer.seed.keys(&columns), entries }])?;
             }
         }
         self.client = Some(client);
