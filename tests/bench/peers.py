@@ -130,7 +130,9 @@ def read_mirror(name: str, root: Path, scratch: str) -> Result:
     if name == "keys":
         return {"seconds": read("id, _cdc_ts_ns", scans[0])}
     db.execute(f"COPY (FROM {scans[0]}) TO '{scratch}/fresh.parquet' (COMPRESSION zstd)")
-    ratios = [read("*COLUMNS(*)", scans[0]) / read("*COLUMNS(*)", f"'{scratch}/fresh.parquet'") for _ in range(5)]
+    ratios = [
+        read("*COLUMNS(*)", scans[0]) / read("*COLUMNS(*)", f"'{scratch}/fresh.parquet'") for _ in range(5)
+    ]
     return {"ratio": round(statistics.median(ratios), 2)}
 
 

@@ -129,9 +129,6 @@ pub async fn run(seed: u64) -> Result<u64, String> {
             _ => world.lock().transact(true),
         }
     }
-    // Without a marker, a repair is sure to be complete only once the stream has moved on.
-    sleep(Duration::from_secs(1)).await;
-    world.lock().transact(true);
     if !whole_transactions && !has_scans {
         let mut world = world.lock();
         world.skip(7 * DAY);
@@ -175,9 +172,14 @@ async fn converge(world: &Shared, store: &Store) -> Result<(), String> {
     for _ in 0..200 {
         sleep(Duration::from_secs(3)).await;
         let manifest = store.manifest().await.unwrap().unwrap_or_default();
-        let world = world.lock();
+        let mut world = world.lock();
         if let Some(violation) = &world.checker.violation {
             return Err(violation.clone());
+        }
+        // Without a marker, a repair is sure to be complete only once the stream has moved on.
+        if world.is_drained() && manifest.tables.values().any(|table| table.load.again_after.is_some()) {
+            world.transact(true);
+            drained_at = None;
         }
         drained_at = drained_at.or((world.is_drained()).then(|| world.now()));
         let is_loaded =
