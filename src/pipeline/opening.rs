@@ -43,10 +43,10 @@ impl Session<'_> {
         let exists: Vec<_> = stream::iter(checks).buffered(8).try_collect().await?;
         reconcile(&mut self.lease.manifest(), self.normalizer.tables(), self.scans.is_some());
         for (&table, exists) in tables.iter().zip(exists) {
-            self.note_columns(table)?;
             if !exists {
-                self.lease.manifest().table(&self.indexes[table].table.name).floor = None;
+                self.forget_sink_table(table);
             }
+            self.note_columns(table)?;
             if !exists && !self.expects(table, Digest::default()) {
                 self.meet_damage(table, "has been dropped", Digest::default()).await?;
             }
@@ -60,13 +60,23 @@ impl Session<'_> {
         self.pipeline.sink.open(indexes.collect(), &self.writer).await
     }
 
+    fn forget_sink_table(&self, table: usize) {
+        let mut manifest = self.lease.manifest();
+        let state = manifest.table(&self.indexes[table].table.name);
+        (state.columns, state.retired) = Default::default();
+        // The floor stood in for tombstones, so another must take its place.
+        if state.floor.take().is_some() && self.scans.is_some() {
+            state.load.want_full_scan(Version(-1));
+        }
+    }
+
     /// Catches the changes to a column that a sink table's own schema does not show.
     fn note_columns(&self, table: usize) -> Result<()> {
         let (schema, mut manifest) = (&self.indexes[table].table, self.lease.manifest());
         let state = manifest.table(&schema.name);
-        for Column { sink_name: name, sql_type, kind, .. } in &schema.columns {
+        for Column { sink_name: name, sql_type, .. } in &schema.columns {
             let old = state.columns.entry(name.clone()).or_insert(sql_type.clone());
-            if classify(old).0 != *kind {
+            if classify(old).0 != classify(sql_type).0 {
                 let (target, advice) = (&schema.target, schema.new_target_advice());
                 bail!(Stop::Usage(format!(
                     "column {name} of {target} was {old}, and the schema now makes it {sql_type}. {advice}"

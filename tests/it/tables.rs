@@ -182,3 +182,14 @@ fn a_commit_that_is_refused_again_and_again_leaves_no_files() {
         1
     );
 }
+
+#[test]
+fn a_reader_that_keeps_the_catalog_open_holds_up_no_commit() {
+    let project = Project::new(SCHEMA, "");
+    project.run();
+    let reader = rusqlite::Connection::open(project.path("warehouse/catalog.db")).unwrap();
+    reader.execute_batch("BEGIN").unwrap();
+    assert_eq!(reader.query_row("SELECT count(*) FROM iceberg_tables", [], |row| row.get(0)), Ok(1));
+    project.mirror(&[upsert(1, 10)]);
+    assert_eq!(project.versions("t"), [(1, 10)]);
+}

@@ -47,6 +47,7 @@ pub const TYPES: &[(&str, &str, &str, &str)] = &[
     ("text DEFAULT 'unused'", "NULL", "null", "null"),
     ("json", r#"'{"a": 1.0}'"#, r#""{\"a\": 1.0}""#, r#"{"a": 1.0}"#),
     ("jsonb", r#"'{"n": 9007199254740993}'"#, r#"{"n": 9007199254740993}"#, r#"{"n": 9007199254740993}"#),
+    ("integer[]", "'{1,2}'", r#""{1,2}""#, "{1,2}"),
     ("inet", "'10.0.0.1'", r#""10.0.0.1""#, "10.0.0.1"),
     ("cidr", "'10.0.0.0/8'", r#""10.0.0.0/8""#, "10.0.0.0/8"),
     ("macaddr", "'08:00:2b:01:02:03'", r#""08:00:2b:01:02:03""#, "08:00:2b:01:02:03"),
@@ -111,7 +112,7 @@ fn a_scan_stores_what_the_stream_does_in_both_sinks() {
         streamed.set(&format!("database.url = '{}'", source.0));
         assert_mentions(&streamed.exits(0, "verify"), &["1 rows; 0 missing, 0 extra, 0 differing"]);
     }
-    let query = "SELECT c1, c3, c7, c9, c14, c17, c19, c22, c25, c26, c27, c30, c31, pg_typeof(c30) FROM t";
+    let query = "SELECT c1, c3, c7, c9, c14, c17, c19, c22, c25, c26, c27, c30, c32, pg_typeof(c30) FROM t";
     assert_eq!(sink.sql(query), source.sql(query));
 }
 

@@ -119,7 +119,10 @@ impl Table {
         }
         let changed = draft.deleting(by_file(dead.into_iter()), began).await?;
         draft.replace(changed);
-        self.publish(draft, Operation::Replace, self.builder(), writer).await?;
+        // A new claim must rule out a late landing before a sweep takes the outputs for garbage.
+        self.publish(draft, Operation::Replace, self.builder(), writer)
+            .await
+            .inspect_err(|_| index.is_current = false)?;
         let moved = moved.into_iter().flat_map(|(id, rows, is_dead)| {
             let live = (0..).zip(rows).zip(is_dead).filter(|(_, is_dead)| !is_dead);
             live.map(move |((row, (key, version)), _)| (key, Entry { version, slot: id.slot(row) }))

@@ -64,9 +64,8 @@ impl Table {
         };
         let files = Files::of(&loaded, &context.aws).await?;
         let inventory = Inventory::load(&files, &loaded.metadata, &Inventory::default()).await?;
-        let evolve = || layout::evolve(&schema, &loaded, &writer.mirror, !inventory.data.is_empty(), false);
-        let (builder, layout) =
-            (evolve()?, Arc::new(Layout::new(&schema, evolve()?.build()?.metadata.current_schema())?));
+        let builder = layout::evolve(&schema, &loaded, &writer.mirror, !inventory.data.is_empty(), false)?;
+        let layout = Arc::new(Layout::new(&schema, builder.clone().build()?.metadata.current_schema())?);
         let (name, notes, upkeep) = (schema.target.clone(), last_notes(&loaded.metadata), Upkeep::default());
         let mut table = Self {
             context,

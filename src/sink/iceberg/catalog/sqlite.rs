@@ -51,8 +51,10 @@ impl Sqlite {
             let connect = || {
                 let connection = Connection::open(&path)?;
                 connection.busy_timeout(Duration::from_secs(10))?;
-                // Deleting the journal is not synced, so a power cut could undo an acknowledged commit.
-                connection.execute_batch(&format!("PRAGMA journal_mode = TRUNCATE; {TABLES}"))?;
+                // With a write-ahead log, a reader that keeps a query open, as Spark does, holds up no commit.
+                connection.execute_batch(&format!(
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; {TABLES}"
+                ))?;
                 Ok(connection)
             };
             // A connection that failed is not kept: its file may have been replaced.
