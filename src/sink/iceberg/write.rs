@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use arrow_array::{DictionaryArray, Int32Array, Int64Array, RecordBatch, StringArray};
 use arrow_schema::{DataType, Field};
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
@@ -142,14 +142,14 @@ impl DataWriter {
     async fn upload(&mut self) -> Result<()> {
         let bytes = std::mem::take(self.file.inner_mut());
         self.uploaded_bytes += bytes.len();
-        self.upload.put(bytes.into()).await.with_context(|| format!("cannot write {}", self.location))
+        self.upload.put(bytes.into()).await.map_err(|error| anyhow!("cannot write a data file: {error}"))
     }
 
     pub async fn finish(mut self, partition: &Partition) -> Result<DataFile> {
         self.write_group().await?;
         let footer = self.file.finish()?;
         self.upload().await?;
-        self.upload.shutdown().await.with_context(|| format!("cannot write {}", self.location))?;
+        self.upload.shutdown().await.map_err(|error| anyhow!("cannot write a data file: {error}"))?;
         let mut file = describe(DataContentType::Data, self.location, self.uploaded_bytes, partition);
         statistics::fill(&mut file, &self.layout.schema, &footer);
         Ok(file.nan_value_counts(self.nan_counts).build()?)
