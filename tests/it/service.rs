@@ -153,6 +153,8 @@ fn every_metric_that_is_named_exists_and_is_documented() {
     let project = project.env("AWS_ENDPOINT_URL", &dsql);
     project.set(&format!("source = {{ dsql_cluster = 'c', dsql_stream = 's' }}\ndatabase = {{ url = '{}', watermark_table = 'marks', verify_every = '1s', settle = '1ms' }}", database.0));
     project.exits(0, "backfill --skip");
+    // That may have left a row of its own, which would be no heartbeat of the worker's.
+    database.sql("DROP TABLE IF EXISTS marks");
     let worker = project.start();
     eventually("a heartbeat is written", || {
         database.sql("SELECT count(*) FROM pg_stat_user_tables WHERE relname = 'marks'") == "1"
