@@ -16,7 +16,6 @@ mod report;
 mod requests;
 mod scans;
 mod session;
-mod watermarks;
 
 use std::{sync::Arc, time::Duration};
 
@@ -24,10 +23,10 @@ use anyhow::Result;
 use async_trait::async_trait;
 pub use report::stored_status;
 pub use requests::refusal_to_pass_over;
+pub use scans::settled;
 use session::{End, Session};
 use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-pub use watermarks::settled;
 
 use crate::{
     config::Config,

@@ -3,7 +3,7 @@
 mod ddl;
 mod live;
 mod mapping;
-mod statements;
+
 mod types;
 
 use anyhow::{Result, bail};

@@ -4,18 +4,14 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use tokio::{
-    sync::Notify,
-    time::{sleep, timeout},
-};
+use tokio::{sync::Notify, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Pipeline;
 use crate::{
-    model::{Clock, Stop, Time, Version},
+    model::{Stop, Time, Version},
     observe::Trouble,
+    pipeline::Pipeline,
     scan::SourceDatabase,
-    store::Store,
 };
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(30);
@@ -78,20 +74,5 @@ impl Watermarks {
 
     pub async fn check(&mut self) -> Result<()> {
         if self.writing.is_finished() { Err((&mut self.writing).await?) } else { Ok(()) }
-    }
-}
-
-/// Waits until the sink holds all that reaches the stream within `settle` from now. With no
-/// worker running nothing more will come, so there is nothing to wait for.
-pub async fn settled(store: Store, clock: Clock, settle: Duration) -> Result<()> {
-    const SILENCE: Duration = Duration::from_secs(30);
-    let wanted = clock.now() + settle;
-    loop {
-        match store.manifest().await? {
-            Some(manifest) if manifest.checkpoint.read_to >= Some(wanted) => return Ok(()),
-            Some(manifest) if !store.is_vacant(&manifest) && clock.since(manifest.written_at) < SILENCE => {}
-            _ => return Ok(()),
-        }
-        sleep(Duration::from_millis(500)).await;
     }
 }

@@ -133,3 +133,11 @@ pub fn name(tokens: &mut Tokens) -> Result<String, String> {
     *tokens = &tokens[1..];
     Ok(name[..name.floor_char_boundary(63)].to_owned())
 }
+
+/// A statement that swallowed the next one must not hide it.
+pub fn lone(tokens: Tokens) -> Result<(), String> {
+    match ["CREATE TABLE", "ALTER TABLE"].into_iter().find(|words| find(tokens, words).is_some()) {
+        Some(words) => Err(format!("a semicolon is missing before the next {words}")),
+        None => Ok(()),
+    }
+}
