@@ -24,13 +24,14 @@ pub enum Verb {
     List(Format),
     /// Print one's raw records
     Show {
+        /// As `list` gives it
         id: String,
         #[command(flatten)]
         format: Format,
     },
     /// Send them down the ordinary path again; nothing newer is overwritten
     Replay {
-        /// [default: all]
+        /// As `list` gives them [default: all]
         ids: Vec<String>,
         /// Every one, as when no id is given
         #[arg(long, conflicts_with = "ids")]
@@ -38,6 +39,7 @@ pub enum Verb {
     },
     /// Delete them for good
     Drop {
+        /// As `list` gives them
         #[arg(required_unless_present = "all")]
         ids: Vec<String>,
         /// Every one

@@ -28,7 +28,7 @@ use parts::Parts;
 
 use crate::{config::Config, model::Stop, observe::logs};
 
-/// Keeps an exact copy of Aurora DSQL tables in Apache Iceberg, PostgreSQL or Firehose.
+/// Keeps an exact copy of Aurora DSQL tables in Apache Iceberg or PostgreSQL, or feeds Firehose.
 #[derive(Parser)]
 #[command(
     version,

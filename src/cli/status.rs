@@ -1,7 +1,5 @@
 //! `status`: the lease holder's last report, read from the state store.
 
-use std::time::Duration;
-
 use anyhow::Result;
 
 use super::{
@@ -14,8 +12,6 @@ use crate::{
     pipeline::stored_status,
 };
 
-const SILENCE: Duration = Duration::from_secs(30);
-
 pub async fn run(format: Format, parts: Parts) -> Result<()> {
     let store = parts.store().await?;
     let manifest = store.manifest().await?;
@@ -26,10 +22,7 @@ pub async fn run(format: Format, parts: Parts) -> Result<()> {
             format!("no worker has used {} yet", parts.config.state),
             "dsql-mirror run",
         )),
-        Some(manifest)
-            if !manifest.released
-                && (store.is_vacant(manifest) || parts.clock.since(manifest.written_at) > SILENCE) =>
-        {
+        Some(manifest) if !manifest.released && !store.is_attended(manifest, &parts.clock) => {
             status.role = Role::Stopped;
             let message =
                 format!("the worker has died or gone silent; it last wrote at {}", manifest.written_at);

@@ -1,6 +1,7 @@
 //! Turns a TOML file and the environment into validated settings.
 
 mod document;
+mod limits;
 mod section;
 mod sections;
 
@@ -14,6 +15,7 @@ use std::{
 use anyhow::Result;
 pub use document::read_text;
 use globset::GlobMatcher;
+pub use limits::Limits;
 use secrecy::SecretString;
 pub use section::nearest;
 
@@ -192,40 +194,4 @@ pub struct CommitConfig {
     pub max_records: usize,
     pub whole_transactions: bool,
     pub allowed_lateness: Duration,
-}
-
-#[derive(Clone, Debug)]
-pub struct Limits {
-    pub memory: usize,
-    pub dead_letters: usize,
-    pub spill_folder: PathBuf,
-}
-
-/// Shares of `limits.memory`. What they leave is for copies made while a batch is encoded.
-impl Limits {
-    fn percent(&self, share: usize) -> usize {
-        const PROGRAM_BYTES: usize = 48 << 20;
-        self.memory.saturating_sub(PROGRAM_BYTES) / 100 * share
-    }
-
-    pub fn index_bytes(&self) -> usize {
-        self.percent(32)
-    }
-
-    /// One batch is in flight while as much again is queued.
-    pub fn batch_bytes(&self) -> usize {
-        self.percent(13)
-    }
-
-    pub fn fetch_bytes(&self) -> usize {
-        self.percent(20)
-    }
-
-    pub fn held_bytes(&self) -> usize {
-        self.percent(20)
-    }
-
-    pub fn compaction_bytes(&self) -> usize {
-        self.percent(8)
-    }
 }

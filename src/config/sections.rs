@@ -33,8 +33,8 @@ pub fn read(document: toml::Table, folder: &Path) -> Result<Config, String> {
 fn config(mut root: Section, folder: &Path) -> Config {
     let (mut from, mut state) = (root.section("source"), root.section("state"));
     let sink = sink(root.section("sink"), folder);
+    let (source, commit) = (source(&mut from, folder), commit(root.section("commit"), &sink));
     let config = Config {
-        source: source(&mut from, folder),
         start: from.parsed("start", str::parse).unwrap_or(Start::Earliest),
         upstream: upstream(&mut from),
         schema: schema(root.section("schema"), folder),
@@ -43,9 +43,10 @@ fn config(mut root: Section, folder: &Path) -> Config {
         tables: tables(root.section("table")),
         state: location(&mut state, "url", "state", folder),
         keep_tombstones: state.duration("keep_tombstones").unwrap_or(14 * DAY),
-        commit: commit(root.section("commit"), &sink),
+        limits: limits(root.section("limits"), folder, &source, &commit),
+        source,
+        commit,
         sink,
-        limits: limits(root.section("limits"), folder),
         listen: root.section("http").parsed("listen", address).unwrap_or(([127, 0, 0, 1], 9090).into()),
     };
     if config.start.time().is_some_and(|time| time > chrono::Utc::now()) {
@@ -247,7 +248,7 @@ fn commit(mut section: Section, sink: &SinkConfig) -> CommitConfig {
     }
 }
 
-fn limits(mut section: Section, folder: &Path) -> Limits {
+fn limits(mut section: Section, folder: &Path, source: &SourceConfig, commit: &CommitConfig) -> Limits {
     let size = |text: &str| match text.parse::<bytesize::ByteSize>() {
         Ok(size) if size.0 >= 64_000_000 => Ok(size.0 as usize),
         _ => Err("expected a size of at least 64MiB, as \"512MiB\""),
@@ -256,6 +257,8 @@ fn limits(mut section: Section, folder: &Path) -> Limits {
         memory: section.parsed("memory", size).unwrap_or(512 << 20),
         dead_letters: section.count("dead_letters").unwrap_or(100_000),
         spill_folder: section.text("spill_folder").map_or_else(std::env::temp_dir, |path| folder.join(path)),
+        fetches: matches!(source, SourceConfig::Kinesis(_)),
+        holds: commit.whole_transactions,
     }
 }
 

@@ -14,6 +14,8 @@ pub type Time = DateTime<Utc>;
 pub struct Version(pub i64);
 
 impl Version {
+    pub const BEFORE_ALL: Self = Self(-1);
+
     pub fn at(time: Time) -> Self {
         Self(time.timestamp_micros().saturating_mul(1000))
     }

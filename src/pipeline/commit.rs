@@ -3,21 +3,24 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use tokio::time::Instant;
 
 use super::{Pipeline, batch::Batch, session::Session};
 use crate::{
-    model::{Changes, Counts, DeadLetter, Op, Origin, Stop, Version},
-    normalize::flat::Flat,
+    model::{Changes, Counts, Op, Origin, Stop, TableName, Version},
     observe::Trouble,
     platform::{back_off, backoff, cpu},
-    state::{Limits, Merge},
-    store::{ledger, letters, positions},
+    state::{Merge, Thresholds},
+    store::{
+        Manifest,
+        ledger::{self, LedgerFile},
+        letters, positions,
+    },
 };
 
 /// By table.
-type Merges = BTreeMap<usize, Merge>;
+pub type Merges = BTreeMap<usize, Merge>;
 
 impl Session<'_> {
     pub async fn commit(&mut self) -> Result<()> {
@@ -33,8 +36,10 @@ impl Session<'_> {
         let (began, board) = (Instant::now(), self.pipeline.board.clone());
         self.seal_at = began + self.pipeline.config.commit.interval;
         let (mut batch, cut) = self.seal(is_last).await?;
-        let (mut changes, mut counts, mut delays) =
-            (BTreeMap::<usize, Arc<Vec<Changes>>>::new(), None, backoff());
+        let mut changes = BTreeMap::<usize, Arc<Vec<Changes>>>::new();
+        // A second attempt finds its own changes applied, so the first one's counts stand.
+        let mut first_counts = None;
+        let mut delays = backoff();
         let merges = loop {
             let has_reopened = self.open_tables(usize::MAX).await?;
             if !self.hold.as_ref().is_some_and(|hold| hold.is_recovering()) {
@@ -44,11 +49,10 @@ impl Session<'_> {
                 Arc::make_mut(changes.entry(part.table).or_default()).push(part);
             }
             let merges = self.merge(&changes)?;
-            if counts.is_none() || has_reopened {
+            if first_counts.is_none() || has_reopened {
                 self.remember(&mut batch, &merges, cut).await?;
             }
-            // A second attempt finds its own changes applied, so the first one's counts stand.
-            counts.get_or_insert_with(|| self.count(&merges));
+            first_counts.get_or_insert_with(|| self.count(&merges));
             let indexes = self.indexes.iter_mut().enumerate();
             let work = indexes.filter_map(|(table, index)| {
                 Some((merges.get(&table).filter(|m| !m.winners.is_empty())?, index))
@@ -61,7 +65,7 @@ impl Session<'_> {
             back_off(&mut delays).await;
         };
         board.set_trouble("sink", None);
-        batch.counts += counts.unwrap_or_default();
+        batch.counts += first_counts.unwrap_or_default();
         if self.checkpoint(batch, &merges, cut).await? {
             board.metrics.commit_seconds.observe(began.elapsed().as_secs_f64());
         }
@@ -99,7 +103,7 @@ impl Session<'_> {
                 &board.metrics,
             )
             .await?;
-        self.unknown_in_chunks.append(&mut batch.unknown);
+        self.schema_watch.note(&mut batch.unknown);
         let Some(hold) = &mut self.hold else { return Ok((batch, None)) };
         let cut = hold.exchange(&mut batch, &self.progress, clock.now(), is_last);
         if let Some(cut) = cut.filter(|cut| cut.is_forced) {
@@ -112,15 +116,15 @@ impl Session<'_> {
     fn merge(&self, changes: &BTreeMap<usize, Arc<Vec<Changes>>>) -> Result<Merges> {
         let plan = |(&table, changes): (&usize, &Arc<Vec<Changes>>)| {
             let index = &self.indexes[table];
-            let limits = self
+            let thresholds = self
                 .lease
                 .manifest()
                 .tables
                 .get(&index.table.name.to_string())
-                .map(|t| Limits { floor: t.floor, horizon: t.horizon });
+                .map(|t| Thresholds { floor: t.floor, horizon: t.horizon });
             let refusal =
                 |changes: &Changes, row: usize| self.pipeline.sink.refusal(&index.table, changes, row);
-            Ok((table, Merge::plan(index, changes.clone(), limits.unwrap_or_default(), refusal)?))
+            Ok((table, Merge::plan(index, changes.clone(), thresholds.unwrap_or_default(), refusal)?))
         };
         cpu::in_place(|| changes.iter().map(plan).collect())
     }
@@ -150,7 +154,12 @@ impl Session<'_> {
         let has_pieces = self.parking.store(&self.lease, &batch.receipts).await?;
         let is_readable = self.pipeline.sink.reader().is_some();
         if is_readable {
-            self.store_ledgers(merges, |op| op == Op::Delete, cut).await?;
+            let files = self.store_ledgers(merges, |op| op == Op::Delete).await?;
+            // Together, so that no manifest has tombstones without the cut that they belong to.
+            let manifest = &mut *self.lease.manifest();
+            name_ledgers(manifest, files);
+            manifest.checkpoint.sealed_cut = cut.max(manifest.checkpoint.sealed_cut);
+            manifest.checkpoint.newest = self.progress.newest;
         }
         let changed: Vec<_> =
             merges.iter().filter(|(_, merge)| is_readable && !merge.winners.is_empty()).collect();
@@ -167,53 +176,12 @@ impl Session<'_> {
             .await
     }
 
-    async fn store_letters(&mut self, batch: &mut Batch, merges: &Merges) -> Result<bool> {
-        let mut new = std::mem::take(&mut batch.letters);
-        for merge in merges.values() {
-            new.extend(merge.refused.iter().map(|(change, cause)| {
-                let record = Flat::new(&merge.table, &merge.changes[change.at.0 as usize])
-                    .record(change.at.1 as usize);
-                DeadLetter::new(
-                    format!("{} at {}", merge.table.name, change.version.0),
-                    cause.clone(),
-                    vec![record],
-                )
-            }));
-        }
-        new.retain(|letter| {
-            // A letter that was replayed and has failed in the same way stays.
-            batch.receipts.replayed_letters.remove(&letter.id);
-            self.hold.iter_mut().for_each(|hold| hold.keep_letter(&letter.id));
-            self.letter_ids.insert(letter.id.clone())
-        });
-        let Some(first) = new.first() else { return Ok(false) };
-        let most = self.pipeline.config.limits.dead_letters;
-        ensure!(
-            self.letter_ids.len() - batch.receipts.replayed_letters.len().min(self.letter_ids.len()) <= most,
-            Stop::Attention(format!(
-                "more than {most} dead letters would be waiting (limits.dead_letters). The next is {}: {}. Mend the \
-                 cause, then use `dsql-mirror dead-letters replay` or `drop`",
-                first.position, first.cause
-            ))
-        );
-        tracing::warn!(
-            count = new.len(),
-            position = first.position,
-            cause = first.cause,
-            "storing dead letters"
-        );
-        let files = letters::add(&self.lease, &new, self.pipeline.clock.now()).await?;
-        self.lease.manifest().letters = files;
-        Ok(true)
-    }
-
-    /// Stores the versions of the winners that `wanted` picks, and stages them with the cut they belong to.
-    async fn store_ledgers(
+    /// Stores the versions of the winners that `wanted` picks, for the caller to name in the manifest.
+    async fn store_ledgers<'m>(
         &self,
-        merges: &Merges,
+        merges: &'m Merges,
         wanted: impl Fn(Op) -> bool,
-        cut: Option<Version>,
-    ) -> Result<()> {
+    ) -> Result<Vec<(&'m TableName, LedgerFile)>> {
         let (mut writes, now) = (Vec::new(), self.pipeline.clock.now());
         for merge in merges.values() {
             let entries: Vec<_> =
@@ -224,12 +192,7 @@ impl Session<'_> {
                 });
             }
         }
-        let files = futures::future::try_join_all(writes).await?;
-        let mut manifest = self.lease.manifest();
-        files.into_iter().for_each(|(table, file)| manifest.table(table).ledger.push(file));
-        (manifest.checkpoint.sealed_cut, manifest.checkpoint.newest) =
-            (cut.max(manifest.checkpoint.sealed_cut), self.progress.newest);
-        Ok(())
+        futures::future::try_join_all(writes).await
     }
 
     /// Step 4. Returns whether the batch held anything; if not, the lease's next renewal stores it.
@@ -237,7 +200,8 @@ impl Session<'_> {
         let Batch { receipts, advances, counts, records, .. } = batch;
         let is_pressing = records > 0 || !merges.is_empty() || !advances.is_empty() || receipts.is_pressing();
         if self.pipeline.sink.reader().is_none() {
-            self.store_ledgers(merges, |_| true, None).await?;
+            let files = self.store_ledgers(merges, |_| true).await?;
+            name_ledgers(&mut self.lease.manifest(), files);
         }
         let replayed = &receipts.replayed_letters;
         let kept_letters =
@@ -278,4 +242,8 @@ impl Session<'_> {
         });
         Ok(is_pressing)
     }
+}
+
+fn name_ledgers(manifest: &mut Manifest, files: Vec<(&TableName, LedgerFile)>) {
+    files.into_iter().for_each(|(table, file)| manifest.table(table).ledger.push(file));
 }

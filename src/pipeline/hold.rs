@@ -17,6 +17,8 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(300);
+/// What counting one transaction takes, roughly.
+const TRANSACTION_BYTES: usize = 200;
 
 pub struct Hold {
     batches: VecDeque<Held>,
@@ -78,6 +80,27 @@ impl Hold {
         now: Time,
         is_last: bool,
     ) -> Option<Cut> {
+        self.take(batch, now);
+        let everything = self.newest_held(|_| true).max(Some(progress.newest));
+        let mut facts = self.facts(progress, now);
+        if is_last {
+            (facts.settled, facts.overdue) = (everything, everything);
+        }
+        let mut cut = cut::decide(facts);
+        // A recovery reads much again that is published already, and that need not wait.
+        self.release(cut.map(|cut| cut.version).or(self.published), batch);
+        // The further a forced cut goes, the more of the slow shards' backlog passes unheld.
+        for is_first_try in [true, false] {
+            if self.is_over_budget() {
+                let overdue = if is_first_try { self.median_held().max(self.sealed) } else { everything };
+                cut = cut::decide(Facts { overdue: overdue.max(self.published), ..facts }).or(cut);
+                self.release(cut.map(|cut| cut.version), batch);
+            }
+        }
+        cut
+    }
+
+    fn take(&mut self, batch: &mut Batch, now: Time) {
         let is_idle = batch.marks.is_empty();
         self.sealed_batches += 1;
         self.count(batch, now);
@@ -88,36 +111,38 @@ impl Hold {
             Some(last) if is_idle && changes.is_empty() => last.receipts.add(receipts),
             _ => self.batches.push_back(Held { changes, receipts, since: now, number: self.sealed_batches }),
         }
+    }
 
-        let everything = self.newest_held(|_| true).max(Some(progress.newest));
-        let mut incomplete = self.transactions.iter().filter(|(_, transaction)| !transaction.is_whole());
-        let timed_out = incomplete
-            .clone()
-            .filter(|(_, transaction)| transaction.since + TIMEOUT <= now)
-            .map(|(id, _)| id.0)
-            .max();
-        let mut facts = Facts {
+    fn facts(&self, progress: &Progress, now: Time) -> Facts {
+        let incomplete = || self.transactions.iter().filter(|(_, transaction)| !transaction.is_whole());
+        let timed_out = incomplete().filter(|(_, transaction)| transaction.since + TIMEOUT <= now);
+        let held_too_long = self.newest_held(|held| held.since + TIMEOUT + self.allowed_lateness <= now);
+        Facts {
             slowest: progress.slowest(),
             settled: progress.caught_up_at().and_then(|at| progress.newest_at(at - self.allowed_lateness)),
-            first_incomplete: incomplete.next().map(|(id, _)| id.0),
-            overdue: timed_out
-                .max(self.newest_held(|held| held.since + TIMEOUT + self.allowed_lateness <= now)),
+            first_incomplete: incomplete().next().map(|(id, _)| id.0),
+            overdue: timed_out.map(|(id, _)| id.0).max().max(held_too_long),
             sealed: self.sealed,
             published: self.published,
             allowed_lateness: self.allowed_lateness,
-        };
-        if is_last {
-            (facts.settled, facts.overdue) = (everything, everything);
         }
-        let mut cut = cut::decide(facts);
-        cut.iter().for_each(|cut| self.release(cut.version, batch));
-        if self.batches.iter().flat_map(|held| &held.changes).map(Changes::bytes).sum::<usize>()
-            > self.max_bytes
-        {
-            cut = cut::decide(Facts { overdue: everything, ..facts });
-            cut.iter().for_each(|cut| self.release(cut.version, batch));
-        }
-        cut
+    }
+
+    fn held(&self) -> impl Iterator<Item = &Changes> {
+        self.batches.iter().flat_map(|held| &held.changes)
+    }
+
+    fn is_over_budget(&self) -> bool {
+        let bytes =
+            self.held().map(Changes::bytes).sum::<usize>() + self.transactions.len() * TRANSACTION_BYTES;
+        // A recovery must gather the batch that was cut short as well, in the room of the one it does not commit.
+        bytes > self.max_bytes * if self.is_recovering() { 2 } else { 1 }
+    }
+
+    fn median_held(&self) -> Option<Version> {
+        let mut versions: Vec<_> = self.held().flat_map(Changes::versions).collect();
+        let middle = versions.len().checked_sub(1)? / 2;
+        Some(*versions.select_nth_unstable(middle).1)
     }
 
     /// A letter that was replayed and has failed in the same way must not leave.
@@ -148,7 +173,8 @@ impl Hold {
             .max()
     }
 
-    fn release(&mut self, cut: Version, batch: &mut Batch) {
+    fn release(&mut self, cut: Option<Version>, batch: &mut Batch) {
+        let Some(cut) = cut else { return };
         for held in &mut self.batches {
             for changes in std::mem::take(&mut held.changes) {
                 let passes: Vec<_> = changes.versions().map(|version| version <= cut).collect();

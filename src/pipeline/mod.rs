@@ -6,6 +6,7 @@
 mod batch;
 mod commit;
 mod cut;
+mod dead_letters;
 mod hold;
 mod housekeeping;
 mod intake;
@@ -15,6 +16,7 @@ mod progress;
 mod report;
 mod requests;
 mod scans;
+mod schema_watch;
 mod session;
 
 use std::{sync::Arc, time::Duration};

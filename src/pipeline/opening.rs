@@ -66,7 +66,7 @@ impl Session<'_> {
         (state.columns, state.retired) = Default::default();
         // The floor stood in for tombstones, so another must take its place.
         if state.floor.take().is_some() && self.scans.is_some() {
-            state.load.want_full_scan(Version(-1));
+            state.load.want_full_scan(Version::BEFORE_ALL);
         }
     }
 
@@ -83,7 +83,7 @@ impl Session<'_> {
                 )));
             }
             if state.retired.contains(name) && self.scans.is_some() {
-                state.load.want_full_scan(Version(-1));
+                state.load.want_full_scan(Version::BEFORE_ALL);
             } else if state.retired.contains(name) {
                 tracing::warn!(
                     "column {name} of {} is back; rows that have not changed since it left still show its old values",
@@ -141,8 +141,8 @@ impl Session<'_> {
         if self.scans.is_none() {
             self.lease.update(|manifest| manifest.table(&schema.name).damaged = true).await?;
             bail!(Stop::Attention(format!(
-                "sink table {} {what}. Add a [database] and the mirror repairs it. {} and run `dsql-mirror checkpoint \
-                 reset`; that alone accepts the table as it is, and reads again what the stream still has",
+                "sink table {} {what}. Add a [database] and the mirror repairs it. Or accept the table as it is with \
+                 `dsql-mirror checkpoint reset`, which reads again what the stream still has. {}, and then reset",
                 schema.target,
                 schema.new_target_advice()
             )));
@@ -163,18 +163,23 @@ fn reconcile(manifest: &mut Manifest, tables: &[std::sync::Arc<TableSchema>], ca
         // A renamed source table that keeps its target keeps its state.
         let former =
             manifest.tables.iter().find(|(name, state)| state.target == target && !mirrored.contains(*name));
-        if let Some(state) =
-            former.map(|(name, _)| name.clone()).and_then(|former| manifest.tables.remove(&former))
+        let former = former.map(|(name, _)| name.clone());
+        let mut has_missed = false;
+        if let Some(former) = former.and_then(|former| manifest.tables.remove(&former))
+            && let Some(detour) = manifest.tables.insert(name.clone(), former)
         {
-            manifest.tables.insert(name.clone(), state);
+            // It went to another target meanwhile. Its deletes from then still count.
+            let state = manifest.table(&name);
+            state.ledger.extend(detour.ledger);
+            (state.horizon, has_missed) = (state.horizon.max(detour.horizon), true);
         }
         let state = manifest.table(&name);
+        if (has_missed || state.target != target) && has_read && !can_scan {
+            tracing::warn!(
+                "{target} gets only changes from now on; `dsql-mirror checkpoint reset` reads the earlier ones that the stream still has"
+            );
+        }
         if state.target != target {
-            if has_read && !can_scan {
-                tracing::warn!(
-                    "{target} gets only changes from now on; `dsql-mirror checkpoint reset` reads the earlier ones that the stream still has"
-                );
-            }
             // Tombstones are facts about the source. The rest belonged to the old sink table.
             let TableState { ledger, horizon, .. } = std::mem::take(state);
             *state = TableState {

@@ -29,8 +29,14 @@ pub struct Parking {
 struct Set {
     since: Time,
     pieces: BTreeMap<Role, Part>,
-    /// Its row or dead letter is on its way, and it leaves at a checkpoint.
-    is_spent: bool,
+    /// Once it has one, it only waits for a checkpoint to leave.
+    outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Completed,
+    Failed,
 }
 
 enum Part {
@@ -65,7 +71,8 @@ impl Set {
     }
 
     fn is_ready(&self) -> bool {
-        !self.is_spent && (self.is_too_large() || chunks::complete(self.pieces.keys().copied()).is_some())
+        self.outcome.is_none()
+            && (self.is_too_large() || chunks::complete(self.pieces.keys().copied()).is_some())
     }
 }
 
@@ -74,7 +81,7 @@ impl Parking {
         let set = |parked: &Parked| {
             let pieces =
                 parked.pieces.iter().map(|piece| (piece.role, Part::Stored(piece.clone()))).collect();
-            Set { since: parked.since, pieces, is_spent: false }
+            Set { since: parked.since, pieces, outcome: None }
         };
         Self { sets: manifest.parked.iter().map(|(id, parked)| (id.clone(), set(parked))).collect() }
     }
@@ -99,8 +106,13 @@ impl Parking {
             let set = self.sets.entry(piece.chunk).or_insert(Set {
                 since: now,
                 pieces: BTreeMap::new(),
-                is_spent: false,
+                outcome: None,
             });
+            if set.outcome == Some(Outcome::Failed) {
+                let cause = "the other pieces of this chunked record have just become a dead letter".into();
+                batch.letters.push(DeadLetter::new(piece.position, cause, vec![piece.data]));
+                continue;
+            }
             let is_second_main =
                 |role: &Role| matches!((role, piece.role), (Role::Main { .. }, Role::Main { .. }));
             if !set.pieces.keys().next().is_some_and(is_second_main) {
@@ -124,10 +136,11 @@ impl Parking {
     ) -> Result<()> {
         let mut bytes = 0;
         for (id, set) in &mut self.sets {
-            if bytes > max_bytes || !(set.is_ready() || (!set.is_spent && Some(set.since) < expired)) {
+            if bytes > max_bytes || !(set.is_ready() || (set.outcome.is_none() && Some(set.since) < expired))
+            {
                 continue;
             }
-            (set.is_spent, bytes) = (true, bytes + set.bytes());
+            bytes += set.bytes();
             let (mut position, mut records) = (None, Vec::new());
             for part in set.pieces.values().take(if set.is_too_large() { 1 } else { usize::MAX }) {
                 let (at, data) = part.read(lease).await?;
@@ -150,6 +163,7 @@ impl Parking {
                 }
                 None => Err("the other pieces of this chunked record never came".into()),
             };
+            set.outcome = Some(if outcome.is_ok() { Outcome::Completed } else { Outcome::Failed });
             match outcome {
                 Ok(()) => batch.receipts.completed_chunks.insert(id.clone()),
                 Err(cause) => {

@@ -77,11 +77,9 @@ impl Session<'_> {
         let now = Version::at(self.pipeline.clock.now());
         self.pipeline.board.post(|status| {
             for (&table, merge) in merges.iter().filter(|(_, merge)| merge.counts.applied > 0) {
-                status
-                    .tables
-                    .get_mut(table)
-                    .into_iter()
-                    .for_each(|table| table.freshness_seconds = Some(merge.newest.before(now).as_secs_f64()));
+                if let Some(table) = status.tables.get_mut(table) {
+                    table.freshness_seconds = Some(merge.newest.before(now).as_secs_f64());
+                }
             }
         });
     }

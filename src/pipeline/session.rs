@@ -13,10 +13,11 @@ use super::{
     parking::Parking,
     progress::Progress,
     scans::Scans,
+    schema_watch::SchemaWatch,
 };
 use crate::{
     model::{Changes, Origin, Stop, Version},
-    normalize::{Normalizer, Unknown},
+    normalize::Normalizer,
     observe::{Role, Trouble},
     schema::Tables,
     sink::Writer,
@@ -26,8 +27,6 @@ use crate::{
 };
 
 const CHORES_EVERY: Duration = Duration::from_secs(1);
-/// The live schema is read again for the same unknown name only this often.
-const RECONSIDER_EVERY: Duration = Duration::from_secs(600);
 
 pub enum End {
     Finished,
@@ -53,9 +52,7 @@ pub struct Session<'p> {
     pub scans: Option<Scans>,
     pub seal_at: Instant,
     pub collected_at: Instant,
-    /// Found while a batch was sealed, and considered with the next page.
-    pub unknown_in_chunks: Unknown,
-    unknown_names: (Unknown, Instant),
+    pub schema_watch: SchemaWatch,
 }
 
 impl<'p> Session<'p> {
@@ -91,8 +88,7 @@ impl<'p> Session<'p> {
             scans: Scans::new(pipeline, &normalizer, budget, &manifest.mirror),
             seal_at: Instant::now() + commit.interval,
             collected_at: Instant::now(),
-            unknown_in_chunks: Unknown::new(),
-            unknown_names: (BTreeSet::new(), Instant::now()),
+            schema_watch: SchemaWatch::default(),
             normalizer,
             pipeline,
         })
@@ -165,8 +161,8 @@ impl<'p> Session<'p> {
     /// Returns the new tables if the page shows that the schema has changed; it is then read again.
     async fn accept(&mut self, page: ParsedPage) -> Result<Option<Tables>> {
         let ParsedPage { mut parsed, records, positions, shards } = page;
-        parsed.unknown.append(&mut self.unknown_in_chunks);
-        if let Some(tables) = self.reconsider_schema(std::mem::take(&mut parsed.unknown)).await? {
+        self.schema_watch.note(&mut parsed.unknown);
+        if let Some(tables) = self.schema_watch.reconsider(self.pipeline).await? {
             return Ok(Some(tables));
         }
         self.make_room(records, bytes_of(&parsed)).await?;
@@ -200,37 +196,11 @@ impl<'p> Session<'p> {
         if overflows && open.records > 0 { self.commit().await } else { Ok(()) }
     }
 
-    async fn reconsider_schema(&mut self, mut unknown: Unknown) -> Result<Option<Tables>> {
-        let (known, since) = &mut self.unknown_names;
-        if since.elapsed() > RECONSIDER_EVERY {
-            (*known, *since) = (BTreeSet::new(), Instant::now());
-        }
-        unknown.retain(|name| known.len() < 1000 && known.insert(name.clone()));
-        if let Some(database) = self.pipeline.database.as_ref().filter(|_| !unknown.is_empty()) {
-            let now = &self.pipeline.tables;
-            let changed = database
-                .tables()
-                .await?
-                .filter(|new| (&new.mirrored, &new.keyless) != (&now.mirrored, &now.keyless));
-            if changed.is_some() {
-                tracing::info!("the database's schema has changed");
-                return Ok(changed);
-            }
-        }
-        for (table, column) in unknown.iter().filter_map(|(table, column)| Some((table, column.as_ref()?))) {
-            tracing::warn!(
-                "records of {table} have a column {column:?} that the schema lacks. Add it there or, if it was \
-                 renamed, set `renamed` under [table.\"{table}\"]"
-            );
-        }
-        Ok(None)
-    }
-
     async fn meet_gap(&mut self, gap: Gap) -> Result<()> {
         if self.scans.is_none() {
             bail!(Stop::Attention(format!(
                 "records are lost: {}. Add a [database] and the mirror repairs itself, or accept the loss with \
-                 `dsql-mirror checkpoint reset --to earliest`",
+                 `dsql-mirror checkpoint reset`",
                 gap.what
             )));
         }

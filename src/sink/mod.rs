@@ -43,6 +43,7 @@ pub trait Sink: Send + Sync {
 
     /// Applies each merge to its table, atomically for a sink that can be read, and then to its
     /// index. Returns only when all are durable. After an error some may have been applied.
+    /// With a `cut`, the tables then hold whole transactions up to it, and the sink publishes that.
     async fn commit(
         &mut self,
         work: Vec<(&Merge, &mut TableIndex)>,

@@ -10,7 +10,7 @@ use crate::model::{Changes, Counts, Digest, Key, Op, Origin, TableSchema, Versio
 
 /// Versions at or below which a table's stream changes are not taken at face value.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Limits {
+pub struct Thresholds {
     /// A full scan stands in for everything up to here.
     pub floor: Option<Version>,
     /// Tombstones up to here may have expired.
@@ -49,10 +49,10 @@ impl Merge {
     pub fn plan(
         index: &TableIndex,
         changes: Arc<Vec<Changes>>,
-        limits: Limits,
+        thresholds: Thresholds,
         refusal: impl Fn(&Changes, usize) -> Option<String>,
     ) -> io::Result<Self> {
-        let mut winners = newest_per_key(&changes, limits.floor);
+        let mut winners = newest_per_key(&changes, thresholds.floor);
         let known = index.keys.get_all(&winners.iter().map(|winner| winner.key).collect::<Vec<_>>())?;
         let (mut digest, mut rows, mut newest) = (index.digest, index.rows, index.newest);
         let (mut known, mut refused) = (known.into_iter(), Vec::new());
@@ -62,7 +62,7 @@ impl Merge {
                 return false;
             }
             winner.replaces = known.filter(Entry::is_live);
-            let cause = unjudgeable(winner, limits.horizon);
+            let cause = unjudgeable(winner, thresholds.horizon);
             if let Some(cause) =
                 cause.or_else(|| refusal(&changes[winner.at.0 as usize], winner.at.1 as usize))
             {
@@ -101,12 +101,15 @@ impl Merge {
         self.winners.iter().any(|winner| winner.op != Op::Delete || winner.replaces.is_some())
     }
 
-    /// The rows of some winners, in their order.
-    pub fn rows_of<'a>(&self, winners: impl Iterator<Item = &'a Winner>) -> Vec<RecordBatch> {
-        let mut masks: Vec<_> = self.changes.iter().map(|changes| vec![false; changes.keys.len()]).collect();
-        winners.for_each(|winner| masks[winner.at.0 as usize][winner.at.1 as usize] = true);
-        let wanted = self.changes.iter().zip(masks).filter(|(_, mask)| mask.contains(&true));
-        wanted.map(|(changes, mask)| changes.filter(&mask).rows).collect()
+    /// The rows of [`Self::upserts`], in their order. Each batch is copied only when it is asked for.
+    pub fn upserted_rows(&self) -> impl Iterator<Item = RecordBatch> + Send {
+        let parts = self.winners.chunk_by(|a, b| a.at.0 == b.at.0);
+        parts.filter_map(|winners| {
+            let changes = &self.changes[winners[0].at.0 as usize];
+            let mut mask = vec![false; changes.keys.len()];
+            winners.iter().for_each(|winner| mask[winner.at.1 as usize] = winner.op != Op::Delete);
+            mask.contains(&true).then(|| changes.filter(&mask).rows)
+        })
     }
 }
 

@@ -7,7 +7,7 @@ mod spill;
 use std::{io, sync::Arc};
 
 pub use index::{Budget, Entry, Index, Slot};
-pub use merge::{Limits, Merge, Winner};
+pub use merge::{Merge, Thresholds, Winner};
 
 use crate::model::{Digest, Key, Op, TableSchema, Version};
 

@@ -83,6 +83,11 @@ impl Store {
         manifest.released || self.folder.as_ref().is_some_and(is_dead)
     }
 
+    /// Whether the manifest's writer seems to be at work. Unlike a takeover, this compares clocks, and so allows longer.
+    pub fn is_attended(&self, manifest: &Manifest, clock: &Clock) -> bool {
+        !self.is_vacant(manifest) && clock.since(manifest.written_at) <= 2 * SILENCE
+    }
+
     /// The operating system frees this lock when its process dies, however that happens.
     fn lock(&self, worker: &str) -> std::io::Result<Option<File>> {
         let Some(folder) = &self.folder else { return Ok(None) };

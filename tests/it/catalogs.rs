@@ -85,7 +85,10 @@ fn c1_a_commit_whose_reply_is_lost_or_late_is_applied_once() {
         match commits.fetch_add(1, SeqCst) % 7 {
             2 => (504, forward(&request).1),
             3 => (409, forward(&request).1),
-            5 => (503, delayed.lock().unwrap().replace(request).map_or(String::new(), |_| String::new())),
+            5 => {
+                *delayed.lock().unwrap() = Some(request);
+                (503, String::new())
+            }
             _ => forward(&request),
         }
     });

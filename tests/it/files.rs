@@ -105,7 +105,7 @@ fn a_file_that_is_still_being_written_is_read_as_it_grows() {
     let project = Project::new(SCHEMA, "");
     let text = |ids: std::ops::Range<i64>| ids.map(|id| upsert(id, 10) + "\n").collect::<String>();
     let (plain, packed) = (text(0..20).into_bytes(), gzip(&text(20..3000)));
-    for (third, _) in [(); 3].iter().enumerate() {
+    for third in 0..3 {
         for (name, bytes) in [("stream/plain", &plain), ("stream/packed.gz", &packed)] {
             append(&project, name, &bytes[bytes.len() * third / 3..bytes.len() * (third + 1) / 3]);
         }

@@ -38,9 +38,10 @@ fn d1_every_record_arrives_through_a_split_a_merge_and_restarts() {
     for (table, rows) in &history.expected {
         assert_eq!(versions(&project.outside("rows", &format!("public.{table}"))), *rows);
     }
-    let finished =
-        project.json("checkpoint show --json").iter().filter(|shard| shard["finished"] == true).count();
-    assert_eq!(finished, 5);
+    let _worker = project.start();
+    eventually("the closed shards are finished", || {
+        project.json("checkpoint show --json").iter().filter(|shard| shard["finished"] == true).count() == 5
+    });
 }
 
 #[test]
@@ -68,6 +69,10 @@ fn d4_a_record_put_after_an_idle_start_at_latest_is_read() {
     stream.put(&[upsert(2, 10)]);
     project.run();
     assert_eq!(project.versions("t"), [(2, 10)]);
+    // A plain reset skips nothing, whatever the start was.
+    project.exits(0, "checkpoint reset");
+    project.run();
+    assert_eq!(project.versions("t"), [(1, 10), (2, 10)]);
 }
 
 #[test]
@@ -84,9 +89,29 @@ fn two_table_groups_share_a_stream_each_with_its_own_consumer_and_role() {
     stream.put(&history.records);
     for (table, worker, project) in groups {
         eventually("its table is exact", || project.versions(table) == history.expected[table]);
-        assert!(worker.metric("records_total{outcome=\"excluded\"}") > Some(100.0));
+        eventually("the others are counted", || {
+            worker.metric("records_total{outcome=\"excluded\"}") > Some(100.0)
+        });
         worker.stop();
     }
+}
+
+#[test]
+fn fan_out_follows_a_split() {
+    let (stream, history) = (Kinesis::new(1), History::new(13, 300, 30));
+    let project = Project::new(TWO_TABLES, &stream.settings());
+    project.set("source.consumer = 'mirror'");
+    let (before, after) = history.records.split_at(history.records.len() / 2);
+    stream.put(before);
+    let worker = project.start();
+    eventually("it is reading", || worker.metric("records_read_total") > Some(0.0));
+    stream.change(
+        "SplitShard",
+        json!({"ShardToSplit": "shardId-000000000000", "NewStartingHashKey": (1u128 << 127).to_string()}),
+    );
+    stream.put(after);
+    eventually("all is in", || history.is_in(&project));
+    eventually("the parent is finished", || project.json("checkpoint show --json")[0]["finished"] == true);
 }
 
 #[test]

@@ -72,6 +72,8 @@ fn an_empty_reply_is_not_caught_up_and_long_lag_warns_of_retention() {
 #[test]
 fn d2_reading_waits_while_the_sink_is_down_and_resumes_where_it_was() {
     let (stream, project) = stubbed(64);
+    // How many pages are parsed ahead depends on the cores.
+    let project = project.env("RAYON_NUM_THREADS", "2");
     project.set("commit.max_records = 2000\nlimits.memory = '96MiB'");
     let worker = project.start();
     worker.await_log("opened");
@@ -81,7 +83,7 @@ fn d2_reading_waits_while_the_sink_is_down_and_resumes_where_it_was() {
     (0..64_000).for_each(|id| full.put(id as usize % 64, &upsert(id, 10), now()));
     drop(full);
     eventually("it has failed for a while", || worker.metric("commit_failures_total") >= Some(6.0));
-    assert!(stream.lock().unwrap().records_served < 20_000, "it read on without bound");
+    assert!(stream.lock().unwrap().records_served < 32_000, "it read on without bound");
     stream.lock().unwrap().failures = ["ExpiredIteratorException"; 64].into();
     fs::remove_file(blocked).unwrap();
     eventually("it has drained", || worker.status()["records"]["applied"] == 64_000);
@@ -122,6 +124,21 @@ fn d3_trimmed_records_are_a_gap_that_a_database_repairs() {
     project.exits(0, "backfill --skip");
     assert_mentions(&project.run(), &["records are lost"]);
     assert_eq!(project.versions("t"), [(2, 10)]);
+}
+
+#[test]
+fn records_trimmed_under_a_reader_that_is_past_retention_are_a_gap() {
+    let (stream, project) = stubbed(1);
+    stream.lock().unwrap().shards[0].behind_ms = 2 * 86_400_000;
+    stream.lock().unwrap().put(0, &upsert(1, 10), now() - 2.0 * DAY);
+    let mut worker = project.start_with("run --until-caught-up");
+    eventually("it has looked whether its record is gone", || stream.lock().unwrap().records_served >= 3);
+    let mut trimming = stream.lock().unwrap();
+    (2..4).for_each(|id| trimming.put(0, &upsert(id, 10), now() - 2.0 * DAY));
+    (trimming.shards[0].trimmed, trimming.shards[0].behind_ms) = (2, 0);
+    drop(trimming);
+    assert_eq!(worker.exit_status(), Some(3));
+    assert_mentions(&worker.log(), &["records are lost"]);
 }
 
 #[test]

@@ -98,6 +98,7 @@ fn e2_verify_names_withheld_changes_and_repair_writes_only_those() {
         source.stream("UPDATE t SET note = 'first' WHERE id = 1");
         let worker = source.project.start();
         eventually("it is loaded", || source.is_mirrored());
+        worker.await_log("\"scanned\"");
         source.write("INSERT INTO t VALUES (51, 'x'); UPDATE t SET note = 'x' WHERE id = 2; DELETE FROM t WHERE id = 3");
         source.stream("UPDATE t SET note = 'x' WHERE id = 4");
         // Late, but within the settling time.

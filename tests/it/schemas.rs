@@ -97,6 +97,17 @@ fn a_renamed_table_goes_on_in_its_old_target() {
 }
 
 #[test]
+fn a_renamed_table_that_returns_to_its_old_target_late_keeps_its_deletes_and_warns() {
+    let project = Project::new(SCHEMA, "");
+    project.mirror(&[upsert(1, 10), upsert(2, 10)]);
+    project.write("schema.sql", format!("{SCHEMA} ALTER TABLE t RENAME TO things;"));
+    project.mirror(&[change("d", "things", 30, r#"{"id":2}"#)]);
+    project.set("table.things.target = 'public.t'");
+    assert_mentions(&project.run(), &["checkpoint reset"]);
+    assert_eq!(project.versions("things"), [(1, 10)]);
+}
+
+#[test]
 fn changes_that_the_sinks_own_types_would_hide_are_reported() {
     let project = Project::new(SCHEMA, "");
     project.mirror(&[upsert(1, 10)]);

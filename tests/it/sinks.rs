@@ -28,6 +28,7 @@ macro_rules! conformance {
             a2_a_late_update_does_not_revive_a_row_after_a_restart, a4_kills_at_any_moment_leave_an_exact_mirror,
             a8_a_stored_tombstone_is_applied_though_its_record_is_never_read_again,
             b11_added_renamed_and_dropped_columns_keep_their_values, d6_a_paused_holder_changes_nothing_and_stops,
+            d8_a_paused_holder_cannot_make_a_tables_first_commit,
             a_changed_type_or_key_and_another_mirrors_table_are_refused);
     };
     ($sink:ident, $subject:expr; $($test:ident),*) => {
@@ -147,6 +148,24 @@ fn d6_a_paused_holder_changes_nothing_and_stops(new: New) {
     assert_eq!(paused.exit_status(), Some(1));
     assert_mentions(&paused.log(), &["taken over"]);
     assert_eq!(versions(&subject.rows("t")), [(2, 10)]);
+}
+
+/// The successor's delete changes no row, so only its claim stands in the paused holder's way.
+fn d8_a_paused_holder_cannot_make_a_tables_first_commit(new: New) {
+    let subject = new(SCHEMA);
+    subject.0.set("commit.interval = '1h'");
+    // Seeing this record committed shows that the commit on first catching up has passed.
+    subject.0.feed(&[delete(2, 10)]);
+    let mut paused = subject.0.start();
+    eventually("it has caught up", || paused.status()["records"]["applied"] == 1);
+    subject.0.feed(&[upsert(1, 20)]);
+    eventually("it holds the update", || paused.metric("records_read_total") == Some(2.0));
+    paused.signal("STOP");
+    subject.0.mirror(&[delete(1, 30)]);
+    paused.signal("TERM");
+    paused.signal("CONT");
+    assert_eq!(paused.exit_status(), Some(1));
+    assert_eq!(versions(&subject.rows("t")), []);
 }
 
 fn a_changed_type_or_key_and_another_mirrors_table_are_refused(new: New) {

@@ -86,6 +86,8 @@ fn c6_idle_time_commits_nothing_and_small_commits_level_off() {
     eventually("all is in", || history.is_in(&project));
     eventually("old files are gone", || project.files_in("warehouse").len() < 130);
     worker.stop();
+    // A stop abandons the compaction that is under way.
+    project.run();
     let facts = &project.outside("facts", "public.t")[0];
     assert!(facts["data_files"].as_u64() < Some(17) && facts["manifests"].as_u64() < Some(10), "{facts}");
     assert!(facts["metadata"]["snapshots"].as_array().unwrap().len() < 20);

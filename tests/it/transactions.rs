@@ -89,6 +89,20 @@ fn every_snapshot_balances_through_kills_and_one_very_late_record() {
 }
 
 #[test]
+fn the_memory_limit_forces_out_only_the_older_changes() {
+    let project = whole("limits.memory = '64MiB'\ncommit = { allowed_lateness = '1h', max_records = 2000 }");
+    let records: Vec<_> = (1..=20_000).flat_map(|n| transfer(n, [(2 * n, 1), (2 * n + 1, -1)])).collect();
+    project.feed(&records);
+    let worker = project.start();
+    eventually("all is read", || worker.metric("records_read_total") == Some(40_000.0));
+    assert!(worker.metric("forced_releases_total") > Some(0.0));
+    worker.stop();
+    let cut = project.status()["cut_ts_ns"].as_i64().unwrap() / MILLISECOND;
+    assert!(cut < 19_000 && cut % 1000 != 0, "{cut} is the end of a batch");
+    assert_eq!(project.status()["records"]["applied"], 2 * cut);
+}
+
+#[test]
 fn the_cut_is_published_and_late_or_incomplete_changes_are_counted_not_dropped() {
     let sink = Postgres::new("");
     let project = whole(&sink.as_sink());
@@ -120,6 +134,17 @@ fn a_chunked_row_that_was_held_at_a_stop_does_not_stall_the_next_worker() {
     project.set("commit.allowed_lateness = '300ms'");
     let _worker = project.start();
     eventually("it is released", || project.versions("t").len() == 1);
+}
+
+#[test]
+fn a_piece_that_comes_after_its_set_has_failed_is_kept() {
+    let project = whole("commit.allowed_lateness = '1h'");
+    let pieces = crate::support::records::chunked("t", 2000 * MILLISECOND, "no image", 1);
+    project.feed(&[&transfer(1000, [(1, 5), (2, -5)])[..], &pieces].concat());
+    let worker = project.start();
+    eventually("the set has failed", || worker.status()["dead_letters"] == 1);
+    project.feed(&pieces[1..]);
+    eventually("the piece is a letter too", || worker.status()["dead_letters"] == 2);
 }
 
 #[test]

@@ -48,6 +48,14 @@ impl Checker {
         }
     }
 
+    /// The table is said to hold whole transactions up to `cut`.
+    pub fn sink_claims(&mut self, table: usize, mut rows: Vec<Row>, cut: i64) {
+        rows.sort_by_key(|row| row.id);
+        if !self.has_scans && rows != self.source_at(table, cut) {
+            self.fail(format!("table {table} is {rows:?}, which is not the source at its cut {cut}"));
+        }
+    }
+
     fn judge(&mut self, table: usize, rows: &[Row]) -> Result<(), String> {
         if let Some(pair) = rows.windows(2).find(|pair| pair[0].id == pair[1].id) {
             return Err(format!("a key has two rows: {pair:?}"));

@@ -22,6 +22,7 @@ use crate::{
 #[derive(Clone, Default)]
 pub struct Table {
     snapshot: u64,
+    cut: Option<Version>,
     by_slot: BTreeMap<u64, Row>,
 }
 
@@ -50,6 +51,9 @@ impl Tables {
             let mut world = world.lock();
             ensure!(world.sink[table].snapshot == base, "someone else committed first");
             world.checker.sink_shows(table, next.rows());
+            if let Some(cut) = next.cut {
+                world.checker.sink_claims(table, next.rows(), cut.0);
+            }
             world.sink[table] = next;
             Ok(())
         };
@@ -93,7 +97,7 @@ impl Sink for Tables {
         &mut self,
         work: Vec<(&Merge, &mut TableIndex)>,
         writer: &Writer,
-        _: Option<Version>,
+        cut: Option<Version>,
     ) -> Result<()> {
         for (merge, index) in work {
             let (number, mut slots) = (table_number(&merge.table), Vec::new());
@@ -114,6 +118,7 @@ impl Sink for Tables {
                     table.by_slot.insert(slot, Row { id: field(0), value: field(1), version: field(2) });
                     slots.push(Slot(slot));
                 }
+                table.cut = cut;
                 self.swap(number, table, writer).await?;
             }
             index.apply(merge, slots.into_iter())?;

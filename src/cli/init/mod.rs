@@ -39,7 +39,7 @@ pub struct Args {
     /// A folder or s3://bucket/prefix [default: state]
     #[arg(long, value_name = "URL")]
     state: Option<String>,
-    /// [default: iceberg]
+    /// Where the copy is kept [default: iceberg]
     #[arg(long, value_parser = ["iceberg", "postgres", "firehose"])]
     sink: Option<String>,
     /// Iceberg's catalog [default: sqlite]

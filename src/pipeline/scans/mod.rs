@@ -130,7 +130,9 @@ impl Session<'_> {
     }
 
     pub async fn want_full_scans(&mut self, tables: Vec<usize>, after: Version) -> Result<()> {
-        self.scans.iter_mut().for_each(|scans| scans.asked_at = None);
+        if let Some(scans) = &mut self.scans {
+            scans.asked_at = None;
+        }
         let want = |manifest: &mut Manifest| {
             tables
                 .into_iter()

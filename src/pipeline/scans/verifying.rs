@@ -31,12 +31,12 @@ pub fn verify_regularly(
                     .map(|verdict| verdict.differences())
                 {
                     Ok(wrong) => {
-                        board.metrics.verify_differences.with_label_values(&[&name]).set(wrong as f64);
                         let trouble = Trouble::error(
                             format!("{wrong} rows of {name} differ from the source"),
                             format!("dsql-mirror verify --repair {name}"),
                         );
                         board.set_trouble(&format!("verify/{name}"), (wrong > 0).then_some(trouble));
+                        board.metrics.verify_differences.with_label_values(&[&name]).set(wrong as f64);
                     }
                     Err(error) => tracing::warn!("cannot verify {name}: {error:#}"),
                 }
@@ -48,12 +48,11 @@ pub fn verify_regularly(
 /// Waits until the sink holds all that reaches the stream within `settle` from now. With no
 /// worker running nothing more will come, so there is nothing to wait for.
 pub async fn settled(store: Store, clock: Clock, settle: Duration) -> Result<()> {
-    const SILENCE: Duration = Duration::from_secs(30);
     let wanted = clock.now() + settle;
     loop {
         match store.manifest().await? {
             Some(manifest) if manifest.checkpoint.read_to >= Some(wanted) => return Ok(()),
-            Some(manifest) if !store.is_vacant(&manifest) && clock.since(manifest.written_at) < SILENCE => {}
+            Some(manifest) if store.is_attended(&manifest, &clock) => {}
             _ => return Ok(()),
         }
         sleep(Duration::from_millis(500)).await;

@@ -8,13 +8,12 @@ use futures::TryStreamExt;
 use iceberg::spec::{DataFile, Operation};
 
 use super::{
-    files::{Files, Names},
+    deletes,
     inventory::{Data, FileId},
-    layout::Layout,
     policy::{self, Candidate},
     read::{self, Live},
     table::{Table, by_file, identities},
-    write::{DataWriter, Partition, deleted_since},
+    write::{DataWriter, Destination, Partition},
 };
 use crate::{
     model::{Key, KeySeed, Version},
@@ -68,7 +67,7 @@ impl Table {
                 is_overdue: data
                     .deletes
                     .iter()
-                    .any(|(entry, _)| deleted_since(&entry.file) <= overdue_before),
+                    .any(|(entry, _)| deletes::since(&entry.file) <= overdue_before),
             });
         }
         let (mut jobs, mut rows) = (Vec::new(), 0);
@@ -131,13 +130,8 @@ impl Table {
     }
 }
 
-pub async fn rewrite(
-    files: &Files,
-    names: &Names,
-    layout: &Arc<Layout>,
-    seed: KeySeed,
-    inputs: Inputs,
-) -> Result<Rewritten> {
+pub async fn rewrite(to: &Destination, seed: KeySeed, inputs: Inputs) -> Result<Rewritten> {
+    let Destination { files, layout, .. } = to;
     let key = layout.key.ids.iter().map(|id| layout.all.ids.iter().position(|field| field == id));
     let key: Vec<_> = key.collect::<Option<_>>().context("the table lacks a key column")?;
     let groups =
@@ -147,13 +141,13 @@ pub async fn rewrite(
             Ok((keys.into_iter().zip(versions).collect::<Vec<_>>(), live.rows))
         });
     let (mut groups, mut writer, mut rows) =
-        (groups.try_buffered(2), None, Vec::with_capacity(inputs.rows()));
+        (groups.try_buffered(1), None, Vec::with_capacity(inputs.rows()));
     while let Some(group) = groups.try_next().await? {
         for (identities, batch) in group.into_iter().filter(|(identities, _)| !identities.is_empty()) {
             rows.extend(identities);
             let writer = match &mut writer {
                 Some(writer) => writer,
-                none => none.insert(DataWriter::new(files, names, layout, &batch)?),
+                none => none.insert(DataWriter::new(to, &batch)?),
             };
             writer.write(batch).await?;
         }

@@ -12,7 +12,7 @@ use iceberg::spec::{
 };
 use roaring::RoaringBitmap;
 
-use super::{files::Files, read};
+use super::{deletes, files::Files};
 use crate::{model::Stop, platform::cpu, state::Slot};
 
 pub const READS_AT_ONCE: usize = 16;
@@ -101,7 +101,7 @@ impl Inventory {
                     data.insert(path, Data::new(entry.clone()));
                 }
                 (DataContentType::PositionDeletes, DataFileFormat::Parquet) => {
-                    deletes.push(async move { anyhow::Ok((entry, read::deleted_rows(files, file).await?)) });
+                    deletes.push(async move { anyhow::Ok((entry, deletes::read(files, file).await?)) });
                 }
                 _ => bail!(Stop::Attention(format!(
                     "another engine added {path}, which is not Parquet data or position deletes. \

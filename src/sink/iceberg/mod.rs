@@ -2,6 +2,7 @@
 
 mod catalog;
 mod compaction;
+mod deletes;
 mod expiry;
 mod files;
 mod inventory;
@@ -33,7 +34,7 @@ use tokio::sync::Semaphore;
 
 use super::{Reader, Sink, Writer};
 use crate::{
-    config::{CatalogConfig, Flavor, IcebergConfig},
+    config::{CatalogConfig, Flavor, IcebergConfig, Limits},
     model::{Clock, Stop, TableName, TableSchema, Version},
     platform::{aws::Aws, cpu},
     state::{Merge, TableIndex},
@@ -59,12 +60,13 @@ struct Context {
     /// S3 Tables expires snapshots and removes files itself, and lets nobody else list or delete.
     cleans_up: bool,
     compaction_bytes: usize,
+    row_group_bytes: usize,
     /// One background job runs at a time, so that commits keep a core.
     background: Semaphore,
 }
 
 impl Iceberg {
-    pub async fn new(config: &IcebergConfig, compaction_bytes: usize, clock: Clock) -> Result<Self> {
+    pub async fn new(config: &IcebergConfig, limits: &Limits, clock: Clock) -> Result<Self> {
         if config.keep_snapshots >= config.purge_deleted_after {
             tracing::warn!(
                 "sink.keep_snapshots keeps deleted rows for longer than sink.purge_deleted_after allows"
@@ -77,7 +79,8 @@ impl Iceberg {
             config: config.clone(),
             aws,
             clock,
-            compaction_bytes,
+            compaction_bytes: limits.compaction_bytes(),
+            row_group_bytes: limits.row_group_bytes(),
             background: Semaphore::new(1),
         };
         Ok(Self { context: Arc::new(context), tables: BTreeMap::new() })

@@ -1,9 +1,9 @@
-//! Reads data and delete files, whoever wrote them.
+//! Reads data files, whoever wrote them.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use anyhow::{Context, Result};
-use arrow_array::{BooleanArray, RecordBatch, cast::AsArray, new_null_array, types::Int64Type};
+use arrow_array::{BooleanArray, RecordBatch, new_null_array};
 use arrow_schema::SchemaRef;
 use bytes::Bytes;
 use futures::{
@@ -11,18 +11,16 @@ use futures::{
     future::BoxFuture,
     stream::{self, BoxStream},
 };
-use iceberg::spec::DataFile;
 use object_store::{ObjectStore, ObjectStoreExt, path::Path};
 use parquet::{
     arrow::{
         ParquetRecordBatchStreamBuilder, ProjectionMask,
-        arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder},
+        arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions},
         async_reader::AsyncFileReader,
     },
     errors::ParquetError,
     file::metadata::{ParquetMetaData, ParquetMetaDataReader},
 };
-use roaring::RoaringBitmap;
 
 use super::{
     files::Files,
@@ -133,29 +131,8 @@ impl Group {
     }
 }
 
-/// The rows that a position delete file names, by data file.
-pub async fn deleted_rows(files: &Files, file: &DataFile) -> Result<BTreeMap<String, RoaringBitmap>> {
-    let bytes = files.get(file.file_path()).await?;
-    let decoded = cpu::spawn(move || {
-        let mut by_file: BTreeMap<String, RoaringBitmap> = BTreeMap::new();
-        for batch in ParquetRecordBatchReaderBuilder::try_new_with_options(bytes, options())?.build()? {
-            let batch = batch?;
-            let paths = batch.column_by_name("file_path").and_then(|column| column.as_string_opt::<i32>());
-            let rows = batch.column_by_name("pos").and_then(|column| column.as_primitive_opt::<Int64Type>());
-            let (paths, rows) = paths.zip(rows).context("it lacks file_path and pos")?;
-            let pairs: Vec<_> = paths.iter().zip(rows.values()).collect();
-            for run in pairs.chunk_by(|a, b| a.0 == b.0) {
-                let rows = run.iter().map(|(_, row)| **row as u32);
-                by_file.entry(run[0].0.unwrap_or_default().to_owned()).or_default().extend(rows);
-            }
-        }
-        anyhow::Ok(by_file)
-    });
-    decoded.await.with_context(|| format!("cannot read {}", file.file_path()))
-}
-
 /// Another writer's hints could ask for types that the rest of the mirror does not use.
-fn options() -> ArrowReaderOptions {
+pub fn options() -> ArrowReaderOptions {
     ArrowReaderOptions::new().with_skip_arrow_metadata(true)
 }
 

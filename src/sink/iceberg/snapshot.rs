@@ -17,10 +17,11 @@ use iceberg::{
 use roaring::RoaringBitmap;
 
 use super::{
+    deletes,
     files::{Files, Names},
     inventory::{Data, Entry, FileId, Inventory, Manifest},
     policy,
-    write::{self, Partition},
+    write::Partition,
 };
 use crate::{model::Time, platform::cpu};
 
@@ -88,14 +89,13 @@ impl Draft {
             let sizes: Vec<_> = data.deletes.iter().map(|(_, rows)| rows.len()).collect();
             for (entry, folded) in data.deletes.split_off(policy::delete_files_to_keep(&sizes, rows.len())) {
                 rows |= &*folded;
-                since = since.min(write::deleted_since(&entry.file));
+                since = since.min(deletes::since(&entry.file));
             }
             let partition =
                 Partition { spec_id: data.entry.spec_id, values: data.entry.file.partition().clone() };
             let rows = Arc::new(rows);
-            let file =
-                write::delete_file(&self.files, &self.names, data.path(), &partition, rows.clone(), since)
-                    .await?;
+            let file = deletes::write(&self.files, &self.names, data.path(), &partition, rows.clone(), since)
+                .await?;
             data.deletes.push((self.entry(file, partition.spec_id), rows));
         }
         Ok((id, data))

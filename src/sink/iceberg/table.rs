@@ -21,7 +21,7 @@ use super::{
     read::{self, Live},
     snapshot::Draft,
     upkeep::Upkeep,
-    write,
+    write::{self, Destination},
 };
 use crate::{
     model::{Key, KeySeed, TableName, Version},
@@ -182,20 +182,20 @@ impl Table {
             true => index.keys.get_all(&merge.winners.iter().map(|winner| winner.key).collect::<Vec<_>>())?,
             false => merge.winners.iter().map(|winner| winner.replaces).collect(),
         };
-        let (deleted, rows) = cpu::in_place(|| {
-            let rows: Result<Vec<_>> =
-                merge.rows_of(merge.upserts()).iter().map(|rows| self.layout.widen(rows)).collect();
-            (by_file(replaced.into_iter().flatten().filter(Entry::is_live).map(|entry| entry.slot)), rows)
-        });
-        let (rows, mut draft, spec) =
-            (rows?, self.draft(writer), self.loaded.metadata.default_partition_spec().clone());
-        let operation = match (rows.is_empty(), deleted.is_empty()) {
+        let replaced = replaced.into_iter().flatten().filter(Entry::is_live);
+        let deleted = cpu::in_place(|| by_file(replaced.map(|entry| entry.slot)));
+        let (mut draft, spec) = (self.draft(writer), self.loaded.metadata.default_partition_spec().clone());
+        let (to, rows) = (
+            self.destination(draft.names.clone()),
+            merge.upserted_rows().map(|rows| self.layout.widen(&rows)),
+        );
+        let operation = match (merge.upserts().next().is_none(), deleted.is_empty()) {
             (true, _) => Operation::Delete,
             (_, true) => Operation::Append,
             _ => Operation::Overwrite,
         };
         let (written, changed) = futures::join!(
-            write::data_files(&self.files, &draft.names, &self.layout, &spec, rows),
+            write::data_files(&to, &spec, rows),
             draft.deleting(deleted, draft.now.timestamp()),
         );
         let (written, changed) = match written.and_then(|written| Ok((written, changed?))) {
@@ -208,6 +208,8 @@ impl Table {
             let id = draft.add(file, spec.spec_id());
             (0..).zip(rows).for_each(|(position, row)| slots[row as usize] = id.slot(position));
         }
+        // After a crash the table may be at a later cut than the checkpoint knows of.
+        let cut = cut.and(cut.max(self.notes.get(CUT).and_then(|nanos| nanos.parse().ok()).map(Version)));
         let notes = [(NEWEST, Some(merge.newest)), (CUT, cut)].into_iter();
         let notes =
             notes.filter_map(|(name, version)| Some((name.to_owned(), version?.0.to_string()))).collect();
@@ -222,6 +224,11 @@ impl Table {
         // A table that was renamed away may have left its files in the same folder.
         let owner = format!("{}{:08x}", writer.mirror, metadata.uuid().as_u128() as u32);
         Names { table_location: metadata.location().into(), owner, written, issued: Arc::default() }
+    }
+
+    pub fn destination(&self, names: Names) -> Destination {
+        let (files, layout) = (self.files.clone(), self.layout.clone());
+        Destination { files, names, layout, group_bytes: self.context.row_group_bytes }
     }
 
     pub fn draft(&self, writer: &Writer) -> Draft {

@@ -111,13 +111,12 @@ impl Table {
         }
         let bytes = jobs.iter().map(Inputs::rows).sum::<usize>() * BYTES_PER_ROW + 1;
         *free_bytes = free_bytes.saturating_sub(bytes);
-        let (context, files, layout, names, seed) =
-            (self.context.clone(), self.files.clone(), self.layout.clone(), self.names(writer), writer.seed);
+        let (context, to, seed) = (self.context.clone(), self.destination(self.names(writer)), writer.seed);
         let began = context.clock.now().timestamp();
         let task = tokio::spawn(async move {
             let (_turn, mut outputs) = (context.background.acquire().await?, Vec::new());
             for inputs in jobs {
-                outputs.push(rewrite(&files, &names, &layout, seed, inputs).await?);
+                outputs.push(rewrite(&to, seed, inputs).await?);
             }
             Ok(outputs)
         });

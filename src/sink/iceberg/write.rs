@@ -1,18 +1,16 @@
-//! Writes data files, a column to a core, and position delete files.
+//! Writes data files, a column to a core.
 
 use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Result, anyhow};
-use arrow_array::{DictionaryArray, Int32Array, Int64Array, RecordBatch, StringArray};
-use arrow_schema::{DataType, Field};
+use arrow_array::RecordBatch;
+use arrow_select::interleave::interleave_record_batch;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
-use iceberg::spec::{
-    DataContentType, DataFile, DataFileBuilder, DataFileFormat, Datum, PartitionSpec, Struct,
-};
+use iceberg::spec::{DataContentType, DataFile, DataFileBuilder, DataFileFormat, PartitionSpec, Struct};
 use object_store::buffered::BufWriter;
 use parquet::{
     arrow::{
-        ArrowWriter, PARQUET_FIELD_ID_META_KEY,
+        ArrowWriter,
         arrow_writer::{
             ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, ArrowWriterOptions,
             compute_leaves,
@@ -24,7 +22,7 @@ use parquet::{
         writer::SerializedFileWriter,
     },
 };
-use roaring::RoaringBitmap;
+
 use tokio::io::AsyncWriteExt;
 
 use super::{
@@ -39,9 +37,9 @@ const GROUP_ROWS: usize = 128 << 10;
 const GROUP_BYTES: usize = 24 << 20;
 /// Fewer rows are not worth a thread for each column.
 const PARALLEL_ROWS: usize = 8192;
-const PART_BYTES: usize = 8 << 20;
-const FILE_PATH_ID: i32 = 2_147_483_546;
-const POSITION_ID: i32 = 2_147_483_545;
+/// The least that S3 takes.
+const PART_BYTES: usize = 5 << 20;
+const ROWS_AT_ONCE: usize = 8192;
 
 /// Where a file belongs.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -50,15 +48,24 @@ pub struct Partition {
     pub values: Struct,
 }
 
-fn properties() -> WriterPropertiesBuilder {
+pub fn properties() -> WriterPropertiesBuilder {
     WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()))
 }
 
-fn options(properties: WriterPropertiesBuilder) -> ArrowWriterOptions {
+pub fn options(properties: WriterPropertiesBuilder) -> ArrowWriterOptions {
     ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true)
 }
 
+/// Where and how a table's data files are written.
+pub struct Destination {
+    pub files: Files,
+    pub names: Names,
+    pub layout: Arc<Layout>,
+    pub group_bytes: usize,
+}
+
 pub struct DataWriter {
+    group_bytes: usize,
     layout: Arc<Layout>,
     location: String,
     upload: BufWriter,
@@ -72,7 +79,8 @@ pub struct DataWriter {
 
 impl DataWriter {
     /// `sample` is typical of the rows to come.
-    pub fn new(files: &Files, names: &Names, layout: &Arc<Layout>, sample: &RecordBatch) -> Result<Self> {
+    pub fn new(to: &Destination, sample: &RecordBatch) -> Result<Self> {
+        let Destination { files, names, layout, group_bytes } = to;
         let mut properties =
             properties().set_statistics_enabled(EnabledStatistics::Chunk).set_offset_index_disabled(true);
         for (field, column) in layout.arrow().fields().iter().zip(sample.columns()) {
@@ -89,6 +97,7 @@ impl DataWriter {
             .with_max_concurrency(2);
         let (layout, pending, nan_counts) = (layout.clone(), Vec::new(), HashMap::new());
         Ok(Self {
+            group_bytes: GROUP_BYTES.min(*group_bytes),
             layout,
             location,
             upload,
@@ -106,7 +115,7 @@ impl DataWriter {
         self.pending_size =
             (self.pending_size.0 + rows.num_rows(), self.pending_size.1 + rows.get_array_memory_size());
         self.pending.push(rows);
-        if self.pending_size.0 >= GROUP_ROWS || self.pending_size.1 >= GROUP_BYTES {
+        if self.pending_size.0 >= GROUP_ROWS || self.pending_size.1 >= self.group_bytes {
             self.write_group().await
         } else {
             Ok(())
@@ -165,7 +174,7 @@ fn encode(batches: &[RecordBatch], column: usize, mut writer: ArrowColumnWriter)
     Ok(writer.close()?)
 }
 
-fn describe(
+pub fn describe(
     content: DataContentType,
     location: String,
     bytes: usize,
@@ -188,95 +197,49 @@ pub struct Written {
 
 /// Writes a file for each partition, few at a time however many there are.
 pub async fn data_files(
-    files: &Files,
-    names: &Names,
-    layout: &Arc<Layout>,
+    to: &Destination,
     spec: &PartitionSpec,
-    batches: Vec<RecordBatch>,
+    batches: impl Iterator<Item = Result<RecordBatch>>,
 ) -> Result<Vec<Written>> {
-    let write = async |batches: Vec<RecordBatch>, values: Struct, rows: Vec<u32>| {
-        let mut writer = DataWriter::new(files, names, layout, &batches[0])?;
-        for batch in batches {
-            writer.write(batch).await?;
-        }
-        anyhow::Ok(Written {
-            file: writer.finish(&Partition { spec_id: spec.spec_id(), values }).await?,
-            rows,
-        })
-    };
-    if batches.is_empty() {
-        return Ok(Vec::new());
-    }
+    let partition = |values| Partition { spec_id: spec.spec_id(), values };
     if spec.is_unpartitioned() {
-        let rows = (0..batches.iter().map(RecordBatch::num_rows).sum::<usize>() as u32).collect();
-        return Ok(vec![write(batches, spec.fields().iter().map(|_| None).collect(), rows).await?]);
+        let file = data_file(to, partition(spec.fields().iter().map(|_| None).collect()), batches).await?;
+        let whole = |file: DataFile| Written { rows: (0..file.record_count() as u32).collect(), file };
+        return Ok(file.map(whole).into_iter().collect());
     }
-    let partitions = cpu::in_place(|| by_partition(layout, spec, &batches))?;
+    let batches = cpu::in_place(|| batches.collect::<Result<Vec<_>>>())?;
+    let partitions = cpu::in_place(|| by_partition(&to.layout, spec, &batches))?;
     let batches: Vec<_> = batches.iter().collect();
     let mut writing = Vec::new();
     for (values, (rows, places)) in partitions {
-        let (write, batches) = (&write, &batches);
+        let (partition, batches) = (partition(values), &batches);
         writing.push(async move {
-            write(vec![arrow_select::interleave::interleave_record_batch(batches, &places)?], values, rows)
-                .await
+            let gathered = gather(batches, &places);
+            anyhow::Ok(data_file(to, partition, gathered).await?.map(|file| Written { file, rows }))
         });
     }
-    stream::iter(writing).buffer_unordered(8).try_collect().await
+    let written: Vec<_> = stream::iter(writing).buffer_unordered(8).try_collect().await?;
+    Ok(written.into_iter().flatten().collect())
 }
 
-/// `since` is when the first of these rows was deleted, in seconds. It is kept in the file's name.
-pub async fn delete_file(
-    files: &Files,
-    names: &Names,
-    target: &str,
-    partition: &Partition,
-    rows: Arc<RoaringBitmap>,
-    since: i64,
-) -> Result<DataFile> {
-    let (path, count) = (target.to_owned(), rows.len());
-    let bytes = cpu::spawn(move || {
-        let field = |name, kind, id: i32| {
-            Field::new(name, kind, false)
-                .with_metadata([(PARQUET_FIELD_ID_META_KEY.into(), id.to_string())].into())
-        };
-        let one_path = DataType::Dictionary(Box::new(DataType::Int32), Box::new(DataType::Utf8));
-        let fields =
-            vec![field("file_path", one_path, FILE_PATH_ID), field("pos", DataType::Int64, POSITION_ID)];
-        let paths = DictionaryArray::new(
-            Int32Array::from_value(0, count as usize),
-            Arc::new(StringArray::from(vec![path])),
-        );
-        let positions = Int64Array::from_iter_values(rows.iter().map(i64::from));
-        let batch = RecordBatch::try_new(
-            Arc::new(arrow_schema::Schema::new(fields)),
-            vec![Arc::new(paths), Arc::new(positions)],
-        )?;
-        let properties = properties()
-            .set_statistics_enabled(EnabledStatistics::None)
-            .set_column_dictionary_enabled("pos".into(), false);
-        let mut writer = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), options(properties))?;
-        writer.write(&batch)?;
-        anyhow::Ok(writer.into_inner()?)
-    })
-    .await?;
-    let location = names.next("data", &format!("-since{since}.deletes.parquet"));
-    let mut file = describe(DataContentType::PositionDeletes, location.clone(), bytes.len(), partition);
-    files.put(&location, bytes.into()).await?;
-    // Readers match a delete file to its data file by these bounds, so they are never shortened.
-    let bounds = HashMap::from([(FILE_PATH_ID, Datum::string(target))]);
-    file.record_count(count)
-        .lower_bounds(bounds.clone())
-        .upper_bounds(bounds)
-        .referenced_data_file(Some(target.into()));
-    Ok(file
-        .value_counts([(FILE_PATH_ID, count)].into())
-        .null_value_counts([(FILE_PATH_ID, 0)].into())
-        .build()?)
+fn gather<'a>(
+    batches: &'a [&'a RecordBatch],
+    places: &'a [(usize, usize)],
+) -> impl Iterator<Item = Result<RecordBatch>> + Send + 'a {
+    places.chunks(ROWS_AT_ONCE).map(|places| Ok(interleave_record_batch(batches, places)?))
 }
 
-/// When the first row in a delete file was deleted. Another engine's counts as long ago.
-pub fn deleted_since(file: &DataFile) -> i64 {
-    let seconds =
-        file.file_path().strip_suffix(".deletes.parquet").and_then(|stem| stem.rsplit_once("-since"));
-    seconds.and_then(|(_, seconds)| seconds.parse().ok()).unwrap_or(0)
+/// None if there are no rows. Each batch is made only when it is needed.
+async fn data_file(
+    to: &Destination,
+    partition: Partition,
+    mut batches: impl Iterator<Item = Result<RecordBatch>>,
+) -> Result<Option<DataFile>> {
+    let Some(first) = batches.next().transpose()? else { return Ok(None) };
+    let mut writer = DataWriter::new(to, &first)?;
+    writer.write(first).await?;
+    for batch in batches {
+        writer.write(batch?).await?;
+    }
+    writer.finish(&partition).await.map(Some)
 }

@@ -76,7 +76,9 @@ impl Postgres {
             let rescued = target.stage(&transaction, &self.database, merge, writer.seed).await?;
             self.board.metrics.rescued_values.inc_by(rescued);
         }
-        let sql = "UPDATE dsql_mirror.control SET commit = commit + 1, committed_at = now(), watermark = $3
+        // After a crash the tables may be at a later cut than the checkpoint knows of.
+        let sql = "UPDATE dsql_mirror.control SET commit = commit + 1, committed_at = now(),
+                       watermark = CASE WHEN $3::bigint IS NOT NULL THEN greatest(watermark, $3) END
                    WHERE mirror = $1 AND epoch = $2";
         let (epoch, watermark) = (writer.epoch.0 as i64, cut.map(|cut| cut.0));
         if transaction.execute(sql, &[&writer.mirror, &epoch, &watermark]).await.map_err(explain)? == 0 {

@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::Result;
 use async_trait::async_trait;
+use backon::Retryable;
 use shard::{Ending, Reader, Shared};
 pub use stream::{Description, Stream};
 use tokio::{
@@ -26,7 +27,7 @@ use crate::{
     config::KinesisConfig,
     model::{Clock, Position, Positions, ShardPosition, Start, Stop, Time},
     observe::{Board, Trouble},
-    platform::aws::Aws,
+    platform::{aws::Aws, backoff},
 };
 
 /// The name under which the stream's identity is kept among the positions.
@@ -63,31 +64,20 @@ impl Kinesis {
 
     /// Gives up after `attempts` failures.
     async fn survey(&self, attempts: usize) -> Result<Survey> {
-        let mut delays = crate::platform::backoff().take(attempts - 1);
-        loop {
-            // In this order, so that a recreated stream's shards never pass for the old one's.
-            let look = async {
-                anyhow::Ok(Survey {
-                    at: self.clock.now(),
-                    shards: self.stream.shards().await?,
-                    description: self.stream.describe().await?,
-                })
-            };
-            let error: anyhow::Error = match look.await {
-                Ok(survey) => {
-                    self.board.set_trouble("source", None);
-                    self.board.set_retention(Duration::from_secs(
-                        u64::from(survey.description.retention_hours) * 3600,
-                    ));
-                    return Ok(survey);
-                }
-                Err(error) => error,
-            };
-            let Some(delay) = delays.next().filter(|_| Stop::of(&error).is_none()) else { return Err(error) };
+        // In this order, so that a recreated stream's shards never pass for the old one's.
+        let look = || async {
+            let (at, shards) = (self.clock.now(), self.stream.shards().await?);
+            anyhow::Ok(Survey { at, shards, description: self.stream.describe().await? })
+        };
+        let complain = |error: &anyhow::Error, _| {
             self.board
                 .set_trouble("source", Some(Trouble::error(format!("{error:#}"), shard::ACCESS_ADVICE)));
-            tokio::time::sleep(delay).await;
-        }
+        };
+        let retrying = look.retry(backoff().take(attempts - 1)).when(|error| Stop::of(error).is_none());
+        let survey = retrying.notify(complain).await?;
+        self.board.set_trouble("source", None);
+        self.board.set_retention(Duration::from_secs(u64::from(survey.description.retention_hours) * 3600));
+        Ok(survey)
     }
 
     /// Reads one incarnation of the stream, and returns the first survey of the next.

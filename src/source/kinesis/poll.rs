@@ -23,14 +23,10 @@ impl Reader {
         let opening = self.opening().await?;
         let Some(mut iterator) = self.iterator(opening).await? else { return Ok(Vec::new()) };
         let (shared, mut limit, mut expected_bytes) = (self.shared.clone(), 1000, LARGEST_REPLY_BYTES);
-        let mut was_trimmable = self.may_be_trimmed();
+
         loop {
             let reserve = (expected_bytes * MEMORY_PER_BYTE).min(shared.fetch_bytes);
             let memory = shared.fetching.acquire_many(reserve as u32).await;
-            // Reading past retention raises no error, so ask again whenever we have slipped past it.
-            if !std::mem::replace(&mut was_trimmable, self.may_be_trimmed()) && was_trimmable {
-                return Err(Break::Reopen);
-            }
             let (asked_at, began) = (shared.clock.now(), Instant::now());
             let reply = self.get_records(&iterator, limit).await?;
             let (count, bytes) =

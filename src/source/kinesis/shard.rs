@@ -145,7 +145,7 @@ impl Reader {
         self.shared.horizon(self.shared.retention_hours.load(Relaxed).min(self.position.retention_hours))
     }
 
-    pub fn may_be_trimmed(&self) -> bool {
+    fn may_be_trimmed(&self) -> bool {
         self.position.read_to < self.horizon()
     }
 
@@ -201,6 +201,10 @@ impl Reader {
         behind_ms: Option<i64>,
         asked_at: Time,
     ) -> Result<(), Break> {
+        // Kinesis passes over trimmed records without a word. Opening again reports the gap.
+        if self.may_be_trimmed() && !self.still_has_our_last_record().await? {
+            return Err(Break::Reopen);
+        }
         self.replies += 1;
         if std::mem::take(&mut self.is_troubled) {
             self.shared.board.set_trouble(&format!("source/{}", self.id), None);

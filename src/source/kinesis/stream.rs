@@ -110,6 +110,7 @@ impl Stream {
                         _ => {}
                     }
                 }
+                Err(error) if error.code() == Some("LimitExceededException") => {}
                 Err(error) => return Err(self.failure("DescribeStreamConsumer", error)),
             }
             tokio::time::sleep(Duration::from_secs(1)).await;

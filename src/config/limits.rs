@@ -1,0 +1,64 @@
+//! How `limits.memory` is shared out.
+
+use std::path::PathBuf;
+
+/// Code, stacks, clients and buffers that do not grow with the limit.
+const PROGRAM_BYTES: usize = 48 << 20;
+
+// Each user's weight. One that these settings do not have leaves its share to the others.
+const INDEX: usize = 32;
+const BATCH: usize = 12;
+const COMPACTION: usize = 6;
+const ROW_GROUP: usize = 3;
+const FETCH: usize = 15;
+const HELD: usize = 15;
+/// Memory that is free but that the allocator cannot give back.
+const SLACK: usize = 13;
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    pub memory: usize,
+    pub dead_letters: usize,
+    pub spill_folder: PathBuf,
+    pub(super) fetches: bool,
+    pub(super) holds: bool,
+}
+
+impl Limits {
+    fn share(&self, weight: usize) -> usize {
+        // One batch is queued, one is committed, and merging or partitioning that one needs room too.
+        let batches = BATCH * 5 / 2;
+        // A compaction reads one and fills another, while a commit fills a third.
+        let row_groups = 3 * ROW_GROUP;
+        let optional = usize::from(self.fetches) * FETCH + usize::from(self.holds) * HELD;
+        let total = INDEX + batches + COMPACTION + row_groups + optional + SLACK;
+        self.memory.saturating_sub(PROGRAM_BYTES) / total * weight
+    }
+
+    pub fn index_bytes(&self) -> usize {
+        self.share(INDEX)
+    }
+
+    pub fn batch_bytes(&self) -> usize {
+        self.share(BATCH)
+    }
+
+    /// For the keys of rows that compactions have moved and not yet committed.
+    pub fn compaction_bytes(&self) -> usize {
+        self.share(COMPACTION)
+    }
+
+    pub fn row_group_bytes(&self) -> usize {
+        self.share(ROW_GROUP)
+    }
+
+    /// For replies from Kinesis.
+    pub fn fetch_bytes(&self) -> usize {
+        self.share(FETCH)
+    }
+
+    /// For changes that wait for the rest of their transactions.
+    pub fn held_bytes(&self) -> usize {
+        self.share(HELD)
+    }
+}
