@@ -74,9 +74,9 @@ impl Parts {
 
     pub async fn sink(&self) -> Result<Box<dyn Sink>> {
         Ok(match &self.config.sink {
-            SinkConfig::Iceberg(iceberg) => {
-                Box::new(Iceberg::new(iceberg, &self.config.limits, self.clock.clone()).await?)
-            }
+            SinkConfig::Iceberg(iceberg) => Box::new(
+                Iceberg::new(iceberg, self.config.limits.row_group_bytes(), self.clock.clone()).await?,
+            ),
             SinkConfig::Postgres { url } => Box::new(Postgres::new(url, self.board.clone())?),
             SinkConfig::Firehose(firehose) => Box::new(Firehose::new(firehose).await?),
         })

@@ -7,8 +7,7 @@ const PROGRAM_BYTES: usize = 48 << 20;
 
 // Each user's weight. One that these settings do not have leaves its share to the others.
 const INDEX: usize = 32;
-const BATCH: usize = 12;
-const COMPACTION: usize = 6;
+const BATCH: usize = 14;
 const ROW_GROUP: usize = 3;
 const FETCH: usize = 15;
 const HELD: usize = 15;
@@ -31,7 +30,7 @@ impl Limits {
         // A compaction reads one and fills another, while a commit fills a third.
         let row_groups = 3 * ROW_GROUP;
         let optional = usize::from(self.fetches) * FETCH + usize::from(self.holds) * HELD;
-        let total = INDEX + batches + COMPACTION + row_groups + optional + SLACK;
+        let total = INDEX + batches + row_groups + optional + SLACK;
         self.memory.saturating_sub(PROGRAM_BYTES) / total * weight
     }
 
@@ -41,11 +40,6 @@ impl Limits {
 
     pub fn batch_bytes(&self) -> usize {
         self.share(BATCH)
-    }
-
-    /// For the keys of rows that compactions have moved and not yet committed.
-    pub fn compaction_bytes(&self) -> usize {
-        self.share(COMPACTION)
     }
 
     pub fn row_group_bytes(&self) -> usize {

@@ -57,7 +57,23 @@ impl Changes {
     pub fn bytes(&self) -> usize {
         // Merging keeps about this much for each row besides its columns.
         const PER_ROW: usize = 64;
-        self.rows.get_array_memory_size() + self.keys.len() * PER_ROW
+        // What Arrow does not count: the headers of its allocations.
+        const PER_COLUMN: usize = 160;
+        self.rows.get_array_memory_size() + self.rows.num_columns() * PER_COLUMN + self.keys.len() * PER_ROW
+    }
+
+    /// Joins changes of one table and origin. There must be some.
+    pub fn concat(parts: &[Self]) -> Self {
+        let rows = arrow_select::concat::concat_batches(
+            parts[0].rows.schema_ref(),
+            parts.iter().map(|part| &part.rows),
+        );
+        Self {
+            keys: parts.iter().flat_map(|part| &part.keys).copied().collect(),
+            ops: parts.iter().flat_map(|part| &part.ops).copied().collect(),
+            rows: rows.expect("one table has one layout"),
+            ..parts[0]
+        }
     }
 
     pub fn filter(&self, keep: &[bool]) -> Self {

@@ -11,6 +11,8 @@ use crate::{
     scan::Advance,
 };
 
+const MAX_SCRAPS: usize = 2048;
+
 #[derive(Default)]
 pub struct Batch {
     pub changes: Vec<Changes>,
@@ -25,6 +27,8 @@ pub struct Batch {
     pub counts: Counts,
     pub records: usize,
     pub bytes: usize,
+    /// Small changes that were added since they were last joined.
+    scraps: usize,
 }
 
 /// What the checkpoint may record once every change read up to here is in the sink.
@@ -77,11 +81,31 @@ impl Batch {
         self.records += parsed.changes.iter().map(|changes| changes.keys.len()).sum::<usize>();
         self.records += (dead_letter + parked + parsed.excluded) as usize;
         self.bytes += bytes_of(&parsed);
+        self.scraps += parsed.changes.iter().filter(|changes| is_scrap(changes)).count();
         self.changes.extend(parsed.changes);
         self.letters.extend(parsed.letters);
         self.pieces.extend(parsed.pieces);
         self.marks.extend(parsed.marks);
         self.unknown.extend(parsed.unknown);
         self.receipts.completed_chunks.extend(parsed.unwanted_chunks);
+        if self.scraps >= MAX_SCRAPS {
+            self.join_scraps();
+        }
     }
+
+    /// A page of many tables gives each a few rows, whose columns take more room than their values.
+    fn join_scraps(&mut self) {
+        let mut scraps: Vec<_> = self.changes.extract_if(.., |changes| is_scrap(changes)).collect();
+        scraps.sort_by_key(|changes| changes.table);
+        for scraps in scraps.chunk_by(|a, b| a.table == b.table) {
+            let joined = Changes::concat(scraps);
+            self.bytes = self.bytes + joined.bytes() - scraps.iter().map(Changes::bytes).sum::<usize>();
+            self.changes.push(joined);
+        }
+        self.scraps = 0;
+    }
+}
+
+fn is_scrap(changes: &Changes) -> bool {
+    changes.origin == Origin::Stream && changes.keys.len() < 100 && changes.bytes() < 64 << 10
 }

@@ -16,6 +16,8 @@ use crate::{
     source::{Event, Gap, Reach, Resume, Source},
 };
 
+/// Each takes memory, and this many are parsed faster than any sink commits.
+const MAX_PAGES_AT_ONCE: usize = 16;
 /// A whole batch, in permits.
 const SHARES: usize = 1 << 20;
 /// Keeps idle shards' empty pages from piling up.
@@ -61,7 +63,7 @@ impl Intake {
             }));
             let parsing =
                 stream::poll_fn(|context| events.poll_recv(context)).map(|event| parse(event, &normalizer));
-            let mut parsed = parsing.buffered(2 * cpu::cores());
+            let mut parsed = parsing.buffered((2 * cpu::cores()).min(MAX_PAGES_AT_ONCE));
             while let Some(arrival) = parsed.next().await {
                 let share = match &arrival {
                     Arrival::Page(page) => (bytes_of(&page.parsed) * SHARES / batch_bytes)

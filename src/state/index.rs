@@ -20,6 +20,8 @@ use crate::model::{Key, Version};
 const PART_BITS: u32 = 4;
 /// Below this a part grows whatever the budget, since spilling it would free nothing.
 const SMALL_PART: usize = 512;
+/// In a hash table that is full.
+const LEAST_BYTES_PER_KEY: usize = 38;
 const PARALLEL_KEYS: usize = 20_000;
 const PUT_AT_ONCE: usize = 128 << 10;
 
@@ -71,6 +73,19 @@ struct Part {
     charged_bytes: usize,
 }
 
+/// Entries on their way to disk, by part.
+pub struct Staging {
+    parts: Vec<Vec<(Key, Entry)>>,
+    charged_bytes: usize,
+    budget: Arc<Budget>,
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        self.budget.used_bytes.fetch_sub(self.charged_bytes, Relaxed);
+    }
+}
+
 fn part_of(key: Key) -> usize {
     (key.0 >> (64 - PART_BITS)) as usize
 }
@@ -84,12 +99,44 @@ impl Index {
         self.budget.clone()
     }
 
-    /// Makes room for this many keys at once, as far as the budget allows.
-    pub fn reserve(&mut self, keys: usize) {
-        let per_part = keys >> PART_BITS;
-        while self.parts[0].recent.capacity() < per_part && self.budget.has_room(self.charged_bytes()) {
-            self.parts.iter_mut().for_each(|part| part.grow(&self.budget));
+    /// Makes room in an empty index for this many keys, or else returns where to stage them.
+    pub fn reserve(&mut self, keys: usize) -> Option<Staging> {
+        let (budget, per_part) = (&self.budget, keys >> PART_BITS);
+        if per_part > SMALL_PART && !budget.has_room(keys * LEAST_BYTES_PER_KEY) {
+            let free = budget.limit_bytes.saturating_sub(budget.used_bytes.load(Relaxed));
+            // As for a spill, a table that others crowded out still gets a little.
+            let room = (free / size_of::<(Key, Entry)>() >> PART_BITS).max(per_part / 64).max(SMALL_PART);
+            let parts: Vec<_> = self.parts.iter().map(|_| Vec::with_capacity(room)).collect();
+            let charged_bytes = (room << PART_BITS) * size_of::<(Key, Entry)>();
+            budget.used_bytes.fetch_add(charged_bytes, Relaxed);
+            return Some(Staging { parts, charged_bytes, budget: budget.clone() });
         }
+        while self.parts[0].recent.capacity() < per_part && budget.has_room(self.charged_bytes()) {
+            self.parts.iter_mut().for_each(|part| part.grow(budget));
+        }
+        None
+    }
+
+    pub fn stage(
+        &mut self,
+        staging: &mut Staging,
+        entries: impl Iterator<Item = (Key, Entry)>,
+    ) -> io::Result<()> {
+        for item in entries {
+            let part = &mut staging.parts[part_of(item.0)];
+            part.push(item);
+            if part.len() == part.capacity() {
+                self.spill_staged(staging)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn spill_staged(&mut self, staging: &mut Staging) -> io::Result<()> {
+        let budget = &*self.budget;
+        let mut work: Vec<_> = self.parts.iter_mut().zip(&mut staging.parts).collect();
+        let outcome = for_each_part(&mut work, PARALLEL_KEYS, |(part, items)| part.spill(items, budget));
+        outcome.map_err(|error| budget.explain(error))
     }
 
     fn charged_bytes(&self) -> usize {
@@ -198,11 +245,22 @@ impl Part {
         if budget.has_room(self.charged_bytes) || self.recent.len() < worth_spilling {
             self.grow(budget);
         } else {
-            let mut sorted: Vec<_> = self.recent.iter().copied().collect();
-            sorted.sort_unstable_by_key(|(key, _)| *key);
-            self.spilled = Some(Run::merge(self.spilled.as_ref(), &sorted, &budget.folder)?);
+            self.spill(&mut self.recent.iter().copied().collect(), budget)?;
             self.recent.clear();
         }
+        Ok(())
+    }
+
+    /// Moves these entries into the file.
+    fn spill(&mut self, items: &mut Vec<(Key, Entry)>, budget: &Budget) -> io::Result<()> {
+        // Keys are spread evenly, so their next 16 bits leave only a few to compare.
+        let bucket = |key: Key| (key.0 >> (48 - PART_BITS)) as u16;
+        radsort::sort_by_key(items, |(key, _)| bucket(*key));
+        for near in items.chunk_by_mut(|a, b| bucket(a.0) == bucket(b.0)) {
+            near.sort_unstable_by_key(|(key, _)| *key);
+        }
+        self.spilled = Some(Run::merge(self.spilled.as_ref(), items, &budget.folder)?);
+        items.clear();
         Ok(())
     }
 }
@@ -221,6 +279,20 @@ mod tests {
 
     use super::*;
     use crate::model::KeySeed;
+
+    #[test]
+    fn staged_keys_are_all_found_and_give_their_memory_back() {
+        let budget = Budget::new(400_000, std::env::temp_dir());
+        let mut index = Index::new(&budget);
+        let keys: Vec<_> = (0..60_000u32).map(|n| KeySeed(3, 4).hash(&n.to_le_bytes())).collect();
+        let entries = || (0..60_000).map(|n| Entry { version: Version(n), slot: Slot(n as u64) });
+        let mut staging = index.reserve(keys.len()).expect("they do not fit");
+        index.stage(&mut staging, keys.iter().copied().zip(entries())).unwrap();
+        index.spill_staged(&mut staging).unwrap();
+        drop(staging);
+        assert_eq!(index.get_all(&keys).unwrap(), entries().map(Some).collect::<Vec<_>>());
+        assert_eq!(budget.used_bytes.load(Relaxed), 0);
+    }
 
     #[test]
     fn a_spilled_index_answers_as_a_map_does_and_keeps_its_budget() {

@@ -1,6 +1,7 @@
 //! What is known of each key, and the rule that decides which change wins.
 
 mod index;
+mod loader;
 mod merge;
 mod spill;
 
@@ -29,6 +30,12 @@ pub struct LiveRows {
     pub entries: Vec<Entry>,
 }
 
+impl LiveRows {
+    pub fn pairs(&self) -> impl Iterator<Item = (Key, Entry)> {
+        self.keys.iter().copied().zip(self.entries.iter().copied())
+    }
+}
+
 impl TableIndex {
     pub fn new(table: Arc<TableSchema>, budget: &Arc<Budget>) -> Self {
         let keys = Index::new(budget);
@@ -39,13 +46,9 @@ impl TableIndex {
         *self = Self::new(self.table.clone(), &self.keys.budget());
     }
 
+    /// For a sink that cannot tell beforehand how many rows it will load.
     pub fn load(&mut self, batches: &[LiveRows]) -> io::Result<()> {
-        let rows =
-            batches.iter().flat_map(|rows| rows.keys.iter().copied().zip(rows.entries.iter().copied()));
-        self.keys.put_all(rows.inspect(|(key, entry)| {
-            self.digest.add(*key, entry.version);
-            (self.newest, self.rows) = (self.newest.max(entry.version), self.rows + 1);
-        }))
+        self.loader(0).add(batches)
     }
 
     /// Adds stored tombstones, after the live rows. Returns those that are newer than a live
@@ -63,6 +66,8 @@ impl TableIndex {
                 }
             }
         }
+        // A key may have several, and the last one put stands.
+        fresh.sort_unstable_by_key(|(_, entry)| entry.version);
         self.keys.put_all(fresh)?;
         Ok(pending)
     }

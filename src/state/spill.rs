@@ -11,8 +11,8 @@ use super::{Entry, Slot};
 use crate::model::{Key, Version};
 
 const ENTRY_BYTES: usize = 32;
-const BLOCK_ENTRIES: usize = 64;
-const READ_BLOCKS: usize = 64;
+const BLOCK_ENTRIES: usize = 32;
+const READ_BLOCKS: usize = 128;
 /// Reading through this many unwanted blocks costs less than another system call.
 const GAP_BLOCKS: usize = 2;
 

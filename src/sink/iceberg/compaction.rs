@@ -1,29 +1,32 @@
 //! Rewrites files beside the commits. Rows that are deleted meanwhile are deleted again in the
 //! new file when it is committed, so a rewrite never loses to a steady writer.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
-use anyhow::{Context as _, Result};
-use futures::TryStreamExt;
+use anyhow::{Result, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::spec::{DataFile, Operation};
+use roaring::RoaringBitmap;
 
 use super::{
     deletes,
     inventory::{Data, FileId},
     policy::{self, Candidate},
-    read::{self, Live},
-    table::{Table, by_file, identities},
-    write::{DataWriter, Destination, Partition},
+    read,
+    table::Table,
+    write::{self, Destination, Partition},
 };
 use crate::{
-    model::{Key, KeySeed, Version},
     platform::cpu,
     sink::Writer,
-    state::{Entry, TableIndex},
+    state::{LiveRows, TableIndex},
 };
 
-/// A moved row's key and version wait in memory for the commit.
-pub const BYTES_PER_ROW: usize = size_of::<(Key, Version)>();
+/// Commits wait while the index follows the rows that were moved, so few move at once.
+const MAX_ROWS: u64 = 2 << 20;
 const MAX_OUTPUTS: usize = 512;
 
 /// Files of one partition, as they were when they were chosen.
@@ -33,8 +36,8 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    pub fn rows(&self) -> usize {
-        self.files.iter().map(|(_, data)| data.live_rows() as usize).sum()
+    fn rows(&self) -> u64 {
+        self.files.iter().map(|(_, data)| data.live_rows()).sum()
     }
 }
 
@@ -42,12 +45,10 @@ pub struct Rewritten {
     inputs: Inputs,
     /// None if the inputs had no live row.
     file: Option<DataFile>,
-    rows: Vec<(Key, Version)>,
 }
 
 impl Table {
-    /// A file of more than `max_rows` is still rewritten, but only by a job that `is_alone`.
-    pub fn plan_compaction(&self, is_behind: bool, max_rows: usize, is_alone: bool) -> Vec<Inputs> {
+    pub fn plan_compaction(&self, is_behind: bool) -> Vec<Inputs> {
         let config = &self.context.config;
         // A deleted row is gone only when the last snapshot that held its file has expired.
         let allowed = config
@@ -72,14 +73,10 @@ impl Table {
         }
         let (mut jobs, mut rows) = (Vec::new(), 0);
         for ((spec_id, values), candidates) in partitions {
-            let chosen = policy::to_compact(
-                &candidates,
-                is_behind,
-                (self.context.compaction_bytes / BYTES_PER_ROW) as u64,
-            );
+            let chosen = policy::to_compact(&candidates, is_behind, MAX_ROWS);
             let files = chosen.iter().map(|file| (file.id, self.inventory.data[&file.id].clone())).collect();
             let inputs = Inputs { partition: Partition { spec_id, values: values.clone() }, files };
-            let fits = rows + inputs.rows() <= max_rows || (is_alone && jobs.is_empty());
+            let fits = rows + inputs.rows() <= MAX_ROWS || jobs.is_empty();
             if !chosen.is_empty() && fits && jobs.len() < MAX_OUTPUTS {
                 rows += inputs.rows();
                 jobs.push(inputs);
@@ -97,65 +94,51 @@ impl Table {
         writer: &Writer,
     ) -> Result<()> {
         let mut draft = self.draft(writer);
-        let (mut dead, mut moved) = (Vec::new(), Vec::new());
-        for Rewritten { inputs, file, rows } in outputs {
-            let id = file.map(|file| draft.add(file, inputs.partition.spec_id)).unwrap_or_default();
-            let (mut is_dead, mut first) = (vec![false; rows.len()], 0);
+        let (mut dead, mut added) = (BTreeMap::new(), Vec::new());
+        for Rewritten { inputs, file } in outputs {
+            let (mut gone, mut first) = (RoaringBitmap::new(), 0);
             for (input, then) in &inputs.files {
+                let end = first + then.live_rows() as u32;
                 match draft.inventory.data.remove(input) {
                     // Our own commits have deleted its every row.
-                    None => is_dead[first..][..then.live_rows() as usize].fill(true),
+                    None => _ = gone.insert_range(first..end),
                     Some(now) => {
-                        for row in &now.deleted - &then.deleted {
-                            is_dead[first + (u64::from(row) - then.deleted.rank(row)) as usize] = true;
-                        }
+                        let since = &now.deleted - &then.deleted;
+                        gone.extend(since.iter().map(|row| first + (row - then.deleted.rank(row) as u32)));
                     }
                 }
-                first += then.live_rows() as usize;
+                first = end;
             }
-            dead.extend((0..).zip(&is_dead).filter(|(_, is_dead)| **is_dead).map(|(row, _)| id.slot(row)));
-            moved.push((id, rows, is_dead));
+            let Some(file) = file else { continue };
+            let id = draft.add(file, inputs.partition.spec_id);
+            added.push(id);
+            dead.extend((!gone.is_empty()).then_some((id, gone)));
         }
-        let changed = draft.deleting(by_file(dead.into_iter()), began).await?;
+        let changed = draft.deleting(dead, began).await?;
         draft.replace(changed);
-        // A new claim must rule out a late landing before a sweep takes the outputs for garbage.
-        self.publish(draft, Operation::Replace, self.builder(), writer)
-            .await
-            .inspect_err(|_| index.is_current = false)?;
-        let moved = moved.into_iter().flat_map(|(id, rows, is_dead)| {
-            let live = (0..).zip(rows).zip(is_dead).filter(|(_, is_dead)| !is_dead);
-            live.map(move |((row, (key, version)), _)| (key, Entry { version, slot: id.slot(row) }))
-        });
-        Ok(cpu::in_place(|| index.keys.put_all(moved)).inspect_err(|_| index.is_current = false)?)
+        // After a failure the table is opened again. Its new claim rules out a late landing, before a
+        // sweep takes the outputs for garbage.
+        index.is_current = false;
+        self.publish(draft, Operation::Replace, self.builder(), writer).await?;
+        // Reading the keys back costs less than the memory to keep them would.
+        let moved = added.into_iter().filter_map(|id| Some((id, self.inventory.data.get(&id)?.clone())));
+        let mut groups = self.keys_of(moved.collect(), writer.seed, 2);
+        while let Some(group) = groups.try_next().await? {
+            cpu::in_place(|| index.keys.put_all(group.iter().flat_map(LiveRows::pairs)))?;
+        }
+        index.is_current = true;
+        Ok(())
     }
 }
 
-pub async fn rewrite(to: &Destination, seed: KeySeed, inputs: Inputs) -> Result<Rewritten> {
-    let Destination { files, layout, .. } = to;
-    let key = layout.key.ids.iter().map(|id| layout.all.ids.iter().position(|field| field == id));
-    let key: Vec<_> = key.collect::<Option<_>>().context("the table lacks a key column")?;
+pub async fn rewrite(to: &Destination, inputs: Inputs) -> Result<Rewritten> {
     let groups =
-        read::live_rows(files.clone(), inputs.files.clone(), layout.all.clone(), move |live: Live| {
-            let identity = live.rows.project(&key)?;
-            let (keys, versions) = identities(&identity, seed);
-            Ok((keys.into_iter().zip(versions).collect::<Vec<_>>(), live.rows))
-        });
-    let (mut groups, mut writer, mut rows) =
-        (groups.try_buffered(1), None, Vec::with_capacity(inputs.rows()));
-    while let Some(group) = groups.try_next().await? {
-        for (identities, batch) in group.into_iter().filter(|(identities, _)| !identities.is_empty()) {
-            rows.extend(identities);
-            let writer = match &mut writer {
-                Some(writer) => writer,
-                none => none.insert(DataWriter::new(to, &batch)?),
-            };
-            writer.write(batch).await?;
-        }
-    }
-    anyhow::ensure!(
-        rows.len() == inputs.rows(),
+        read::live_rows(to.files.clone(), inputs.files.clone(), to.layout.all.clone(), |live| Ok(live.rows));
+    let batches = groups.try_buffered(1).map_ok(|group| stream::iter(group).map(Ok)).try_flatten();
+    let file = write::data_file(to, &inputs.partition, batches).await?;
+    ensure!(
+        file.as_ref().map_or(0, DataFile::record_count) == inputs.rows(),
         "a data file does not hold as many rows as its manifest says"
     );
-    let file = if let Some(writer) = writer { Some(writer.finish(&inputs.partition).await?) } else { None };
-    Ok(Rewritten { inputs, file, rows })
+    Ok(Rewritten { inputs, file })
 }

@@ -34,9 +34,9 @@ use tokio::sync::Semaphore;
 
 use super::{Reader, Sink, Writer};
 use crate::{
-    config::{CatalogConfig, Flavor, IcebergConfig, Limits},
+    config::{CatalogConfig, Flavor, IcebergConfig},
     model::{Clock, Stop, TableName, TableSchema, Version},
-    platform::{aws::Aws, cpu},
+    platform::aws::Aws,
     state::{Merge, TableIndex},
 };
 
@@ -59,14 +59,14 @@ struct Context {
     clock: Clock,
     /// S3 Tables expires snapshots and removes files itself, and lets nobody else list or delete.
     cleans_up: bool,
-    compaction_bytes: usize,
+
     row_group_bytes: usize,
     /// One background job runs at a time, so that commits keep a core.
     background: Semaphore,
 }
 
 impl Iceberg {
-    pub async fn new(config: &IcebergConfig, limits: &Limits, clock: Clock) -> Result<Self> {
+    pub async fn new(config: &IcebergConfig, row_group_bytes: usize, clock: Clock) -> Result<Self> {
         if config.keep_snapshots >= config.purge_deleted_after {
             tracing::warn!(
                 "sink.keep_snapshots keeps deleted rows for longer than sink.purge_deleted_after allows"
@@ -79,8 +79,7 @@ impl Iceberg {
             config: config.clone(),
             aws,
             clock,
-            compaction_bytes: limits.compaction_bytes(),
-            row_group_bytes: limits.row_group_bytes(),
+            row_group_bytes,
             background: Semaphore::new(1),
         };
         Ok(Self { context: Arc::new(context), tables: BTreeMap::new() })
@@ -114,7 +113,7 @@ impl Sink for Iceberg {
             let table = Table::open(self.context.clone(), index, writer).await;
             Ok((name, table.with_context(|| format!("cannot open {target}"))?))
         });
-        // Few at once: each holds a row group for every core.
+        // Few at once: each holds several row groups.
         let opened = finish_all(opening.collect(), 4).await?;
         self.tables.extend(opened);
         Ok(())
@@ -143,17 +142,14 @@ impl Sink for Iceberg {
         writer: &Writer,
         is_behind: bool,
     ) -> Result<bool> {
-        let mut free_bytes = self.context.compaction_bytes;
         let mut tables = self.pair(tables, |index| &index.table.name);
         let steps = tables.iter_mut().map(|(table, index)| async {
             let target = index.table.target.clone();
             table.upkeep(index, writer).await.with_context(|| format!("upkeep of {target} failed"))
         });
         let outcome = finish_all(steps.collect(), TABLES_AT_ONCE).await;
-        free_bytes =
-            free_bytes.saturating_sub(tables.iter().map(|(table, _)| table.compaction_bytes()).sum());
         for (table, _) in tables.iter_mut().filter(|(_, index)| index.is_current) {
-            table.start_compaction(writer, is_behind, &mut free_bytes);
+            table.start_compaction(writer, is_behind);
         }
         outcome?;
         Ok(tables.iter().any(|(table, _)| table.is_busy()))
@@ -174,7 +170,7 @@ impl Reader for Context {
             read::live_rows(files, inventory.data.into_iter().collect(), wanted, |live| Ok(live.rows));
         Ok(Some(
             groups
-                .try_buffered(cpu::cores())
+                .try_buffered(read::groups_at_once())
                 .map_ok(|batches| stream::iter(batches).map(Ok))
                 .try_flatten()
                 .boxed(),

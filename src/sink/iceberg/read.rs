@@ -44,6 +44,11 @@ pub struct Live {
     pub rows: RecordBatch,
 }
 
+/// Enough to keep the cores busy, and on a large machine still within a batch's share of memory.
+pub fn groups_at_once() -> usize {
+    (cpu::cores() + 1).min(8)
+}
+
 /// One future for each row group of the files, in order. Each decodes its group and runs `each`
 /// on another thread, so the caller chooses how many cores work by how many it polls.
 pub fn live_rows<T: Send + 'static>(

@@ -82,18 +82,22 @@ impl Table {
         table.publish(table.draft(writer), Operation::Append, builder, writer).await?;
         table.layout = Arc::new(Layout::new(&schema, table.loaded.metadata.current_schema())?);
 
-        index.keys.reserve(table.inventory.data.values().map(|data| data.live_rows() as usize).sum());
-        let mut groups = table.keys_of(table.inventory.data.clone().into_iter().collect(), writer.seed);
+        let mut loader =
+            index.loader(table.inventory.data.values().map(|data| data.live_rows() as usize).sum());
+        let all = table.inventory.data.clone().into_iter().collect();
+        let mut groups = table.keys_of(all, writer.seed, read::groups_at_once());
         while let Some(group) = groups.try_next().await? {
-            cpu::in_place(|| index.load(&group))?;
+            cpu::in_place(|| loader.add(&group))?;
         }
+        cpu::in_place(|| loader.finish())?;
         Ok(table)
     }
 
-    fn keys_of(
+    pub fn keys_of(
         &self,
         data: Vec<(FileId, Arc<Data>)>,
         seed: KeySeed,
+        groups_at_once: usize,
     ) -> BoxStream<'static, Result<Vec<LiveRows>>> {
         let groups = read::live_rows(self.files.clone(), data, self.layout.key.clone(), move |live: Live| {
             let (keys, versions) = identities(&live.rows, seed);
@@ -102,7 +106,7 @@ impl Table {
                 .map(|(version, &row)| Entry { version, slot: live.file.slot(row) });
             Ok(LiveRows { keys, entries: entries.collect() })
         });
-        Box::pin(groups.try_buffered(cpu::cores() + 1))
+        Box::pin(groups.try_buffered(groups_at_once))
     }
 
     /// Loads the table. Returns whether someone else has moved rows, which the index then follows.
@@ -147,7 +151,7 @@ impl Table {
             }
         }
         let added = next.data.clone().into_iter().filter(|(id, _)| !self.inventory.data.contains_key(id));
-        let mut groups = self.keys_of(added.collect(), seed);
+        let mut groups = self.keys_of(added.collect(), seed, 2);
         while let Some(group) = groups.try_next().await? {
             for LiveRows { keys, entries } in group {
                 let was_removed = |(old, new): (Option<Entry>, &Entry)| {
@@ -280,12 +284,12 @@ impl Table {
 }
 
 /// The keys and versions of rows that hold the key columns and then the version.
-pub fn identities(rows: &RecordBatch, seed: KeySeed) -> (Vec<Key>, impl Iterator<Item = Version>) {
+fn identities(rows: &RecordBatch, seed: KeySeed) -> (Vec<Key>, impl Iterator<Item = Version>) {
     let (versions, key) = rows.columns().split_last().expect("there is a version column");
     (seed.keys(key), versions.as_primitive::<Int64Type>().iter().map(|nanos| Version(nanos.unwrap_or(0))))
 }
 
-pub fn by_file(slots: impl Iterator<Item = Slot>) -> BTreeMap<FileId, RoaringBitmap> {
+fn by_file(slots: impl Iterator<Item = Slot>) -> BTreeMap<FileId, RoaringBitmap> {
     let mut slots: Vec<_> = slots.map(|slot| slot.0).collect();
     slots.sort_unstable();
     let files = slots.chunk_by(|a, b| FileId::of(Slot(*a)).0 == FileId::of(Slot(*b)).0);

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    compaction::{BYTES_PER_ROW, Inputs, Rewritten, rewrite},
+    compaction::{Rewritten, rewrite},
     expiry,
     table::Table,
 };
@@ -32,7 +32,6 @@ pub struct Upkeep {
 
 struct Compaction {
     task: AbortOnDropHandle<Result<Vec<Rewritten>>>,
-    bytes: usize,
     began: i64,
 }
 
@@ -53,10 +52,6 @@ impl Upkeep {
 impl Table {
     pub fn is_busy(&self) -> bool {
         self.upkeep.compaction.is_some() || self.upkeep.sweep.is_some()
-    }
-
-    pub fn compaction_bytes(&self) -> usize {
-        self.upkeep.compaction.as_ref().map_or(0, |compaction| compaction.bytes)
     }
 
     pub async fn upkeep(&mut self, index: &mut TableIndex, writer: &Writer) -> Result<()> {
@@ -96,31 +91,28 @@ impl Table {
         Ok(())
     }
 
-    pub fn start_compaction(&mut self, writer: &Writer, is_behind: bool, free_bytes: &mut usize) {
+    pub fn start_compaction(&mut self, writer: &Writer, is_behind: bool) {
         if self.upkeep.compaction.is_some()
             || self.upkeep.settled == Some(is_behind)
             || self.upkeep.is_resting()
         {
             return;
         }
-        let is_alone = *free_bytes == self.context.compaction_bytes;
-        let jobs = self.plan_compaction(is_behind, *free_bytes / BYTES_PER_ROW, is_alone);
+        let jobs = self.plan_compaction(is_behind);
         if jobs.is_empty() {
-            self.upkeep.settled = is_alone.then_some(is_behind);
+            self.upkeep.settled = Some(is_behind);
             return;
         }
-        let bytes = jobs.iter().map(Inputs::rows).sum::<usize>() * BYTES_PER_ROW + 1;
-        *free_bytes = free_bytes.saturating_sub(bytes);
-        let (context, to, seed) = (self.context.clone(), self.destination(self.names(writer)), writer.seed);
+        let (context, to) = (self.context.clone(), self.destination(self.names(writer)));
         let began = context.clock.now().timestamp();
         let task = tokio::spawn(async move {
             let (_turn, mut outputs) = (context.background.acquire().await?, Vec::new());
             for inputs in jobs {
-                outputs.push(rewrite(&to, seed, inputs).await?);
+                outputs.push(rewrite(&to, inputs).await?);
             }
             Ok(outputs)
         });
-        self.upkeep.compaction = Some(Compaction { task: AbortOnDropHandle::new(task), bytes, began });
+        self.upkeep.compaction = Some(Compaction { task: AbortOnDropHandle::new(task), began });
     }
 
     async fn expire(&mut self, index: &mut TableIndex, writer: &Writer) -> Result<()> {

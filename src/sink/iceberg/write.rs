@@ -1,11 +1,15 @@
 //! Writes data files, a column to a core.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, pin::pin, sync::Arc};
 
 use anyhow::{Result, anyhow};
 use arrow_array::RecordBatch;
 use arrow_select::interleave::interleave_record_batch;
-use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use futures::{
+    Stream, StreamExt, TryStreamExt,
+    future::{ready, try_join_all},
+    stream,
+};
 use iceberg::spec::{DataContentType, DataFile, DataFileBuilder, DataFileFormat, PartitionSpec, Struct};
 use object_store::buffered::BufWriter;
 use parquet::{
@@ -64,7 +68,7 @@ pub struct Destination {
     pub group_bytes: usize,
 }
 
-pub struct DataWriter {
+struct DataWriter {
     group_bytes: usize,
     layout: Arc<Layout>,
     location: String,
@@ -79,7 +83,7 @@ pub struct DataWriter {
 
 impl DataWriter {
     /// `sample` is typical of the rows to come.
-    pub fn new(to: &Destination, sample: &RecordBatch) -> Result<Self> {
+    fn new(to: &Destination, sample: &RecordBatch) -> Result<Self> {
         let Destination { files, names, layout, group_bytes } = to;
         let mut properties =
             properties().set_statistics_enabled(EnabledStatistics::Chunk).set_offset_index_disabled(true);
@@ -110,7 +114,7 @@ impl DataWriter {
         })
     }
 
-    pub async fn write(&mut self, rows: RecordBatch) -> Result<()> {
+    async fn write(&mut self, rows: RecordBatch) -> Result<()> {
         statistics::count_nans(&self.layout.all.ids, &rows, &mut self.nan_counts);
         self.pending_size =
             (self.pending_size.0 + rows.num_rows(), self.pending_size.1 + rows.get_array_memory_size());
@@ -154,7 +158,7 @@ impl DataWriter {
         self.upload.put(bytes.into()).await.map_err(|error| anyhow!("cannot write a data file: {error}"))
     }
 
-    pub async fn finish(mut self, partition: &Partition) -> Result<DataFile> {
+    async fn finish(mut self, partition: &Partition) -> Result<DataFile> {
         self.write_group().await?;
         let footer = self.file.finish()?;
         self.upload().await?;
@@ -203,7 +207,8 @@ pub async fn data_files(
 ) -> Result<Vec<Written>> {
     let partition = |values| Partition { spec_id: spec.spec_id(), values };
     if spec.is_unpartitioned() {
-        let file = data_file(to, partition(spec.fields().iter().map(|_| None).collect()), batches).await?;
+        let partition = partition(spec.fields().iter().map(|_| None).collect());
+        let file = data_file(to, &partition, stream::iter(batches)).await?;
         let whole = |file: DataFile| Written { rows: (0..file.record_count() as u32).collect(), file };
         return Ok(file.map(whole).into_iter().collect());
     }
@@ -214,8 +219,8 @@ pub async fn data_files(
     for (values, (rows, places)) in partitions {
         let (partition, batches) = (partition(values), &batches);
         writing.push(async move {
-            let gathered = gather(batches, &places);
-            anyhow::Ok(data_file(to, partition, gathered).await?.map(|file| Written { file, rows }))
+            let gathered = stream::iter(gather(batches, &places));
+            anyhow::Ok(data_file(to, &partition, gathered).await?.map(|file| Written { file, rows }))
         });
     }
     let written: Vec<_> = stream::iter(writing).buffer_unordered(8).try_collect().await?;
@@ -229,17 +234,18 @@ fn gather<'a>(
     places.chunks(ROWS_AT_ONCE).map(|places| Ok(interleave_record_batch(batches, places)?))
 }
 
-/// None if there are no rows. Each batch is made only when it is needed.
-async fn data_file(
+/// None if there are no rows. Each batch is asked for only when it is needed.
+pub async fn data_file(
     to: &Destination,
-    partition: Partition,
-    mut batches: impl Iterator<Item = Result<RecordBatch>>,
+    partition: &Partition,
+    batches: impl Stream<Item = Result<RecordBatch>>,
 ) -> Result<Option<DataFile>> {
-    let Some(first) = batches.next().transpose()? else { return Ok(None) };
+    let mut batches = pin!(batches.try_filter(|batch| ready(batch.num_rows() > 0)));
+    let Some(first) = batches.try_next().await? else { return Ok(None) };
     let mut writer = DataWriter::new(to, &first)?;
     writer.write(first).await?;
-    for batch in batches {
-        writer.write(batch?).await?;
+    while let Some(batch) = batches.try_next().await? {
+        writer.write(batch).await?;
     }
-    writer.finish(&partition).await.map(Some)
+    writer.finish(partition).await.map(Some)
 }
