@@ -1,6 +1,6 @@
 //! Keeps an exact copy of Aurora DSQL tables. The product is the `dsql-mirror` binary; these
 //! modules are visible only so that its tests can reach them, and may change in any release.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 #[doc(hidden)]
 pub mod cli;

@@ -6,13 +6,13 @@ use std::path::PathBuf;
 const PROGRAM_BYTES: usize = 48 << 20;
 
 // Each user's weight. One that these settings do not have leaves its share to the others.
-const INDEX: usize = 32;
-const BATCH: usize = 14;
+const INDEX: usize = 24;
+const BATCH: usize = 16;
 const ROW_GROUP: usize = 3;
 const FETCH: usize = 15;
 const HELD: usize = 15;
 /// Memory that is free but that the allocator cannot give back.
-const SLACK: usize = 13;
+const SLACK: usize = 27;
 
 #[derive(Clone, Debug)]
 pub struct Limits {

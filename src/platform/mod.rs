@@ -1,5 +1,6 @@
 //! What several adapters need from the machine and from AWS.
 
+pub mod allocator;
 pub mod aws;
 pub mod cpu;
 pub mod objects;

@@ -14,7 +14,7 @@ use std::{
 
 use hashbrown::HashTable;
 
-use super::spill::Run;
+use super::spill::{Run, prefix};
 use crate::model::{Key, Version};
 
 const PART_BITS: u32 = 4;
@@ -213,7 +213,7 @@ impl Part {
                 on_disk.push((key, at));
             }
         }
-        on_disk.sort_unstable_by_key(|(key, _)| key.0);
+        on_disk.sort_unstable_by_key(|(key, _)| prefix(*key));
         self.spilled.iter().try_for_each(|run| run.find(&on_disk, &mut found))?;
         Ok(found)
     }

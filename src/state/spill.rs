@@ -11,8 +11,8 @@ use super::{Entry, Slot};
 use crate::model::{Key, Version};
 
 const ENTRY_BYTES: usize = 32;
-const BLOCK_ENTRIES: usize = 32;
-const READ_BLOCKS: usize = 128;
+const BLOCK_ENTRIES: usize = 16;
+const READ_BLOCKS: usize = 256;
 /// Reading through this many unwanted blocks costs less than another system call.
 const GAP_BLOCKS: usize = 2;
 
@@ -21,8 +21,8 @@ type Stored = [u8; ENTRY_BYTES];
 pub struct Run {
     file: File,
     len: usize,
-    /// The first half of each block's first key.
-    starts: Vec<u64>,
+    /// The prefix of each block's first key.
+    starts: Vec<u32>,
 }
 
 impl Run {
@@ -33,13 +33,14 @@ impl Run {
     /// Writes `old` with the sorted `new` entries laid over it.
     pub fn merge(old: Option<&Run>, new: &[(Key, Entry)], folder: &Path) -> io::Result<Run> {
         let mut out = BufWriter::with_capacity(256 << 10, tempfile::tempfile_in(folder)?);
-        let (mut len, mut starts) = (0, Vec::new());
+        let most = old.map_or(0, Run::len) + new.len();
+        let (mut len, mut starts) = (0, Vec::with_capacity(most.div_ceil(BLOCK_ENTRIES)));
         let mut write = |(key, entry): (Key, Entry)| {
             if entry == Entry::ABSENT {
                 return Ok(());
             }
             if len % BLOCK_ENTRIES == 0 {
-                starts.push(key.0);
+                starts.push(prefix(key));
             }
             len += 1;
             out.write_all(
@@ -61,13 +62,17 @@ impl Run {
         Ok(Run { file: out.into_inner()?, len, starts })
     }
 
-    /// Fills in `found[at]` for each `(key, at)` that is here. `wanted` is sorted by the keys' first halves.
+    /// Fills in `found[at]` for each `(key, at)` that is here. `wanted` is sorted by the keys' prefixes.
     pub fn find(&self, wanted: &[(Key, usize)], found: &mut [Entry]) -> io::Result<()> {
-        // Keys that share their first half may straddle blocks, so each has a range of them.
+        // Keys that share a prefix may straddle blocks, so each has a range of them.
         let mut first = 0;
         let blocks = wanted.iter().map(|(key, _)| {
-            first += self.starts.iter().skip(first + 1).take_while(|&&start| start < key.0).count();
-            (first, first + self.starts.iter().skip(first + 1).take_while(|&&start| start == key.0).count())
+            first += self.starts.iter().skip(first + 1).take_while(|&&start| start < prefix(*key)).count();
+            (
+                first,
+                first
+                    + self.starts.iter().skip(first + 1).take_while(|&&start| start == prefix(*key)).count(),
+            )
         });
         let blocks: Vec<_> = blocks.collect();
         let (mut next, mut buffer) = (0, Vec::new());
@@ -102,6 +107,10 @@ impl Run {
         self.file.read_exact_at(buffer[..count].as_flattened_mut(), (start * ENTRY_BYTES) as u64)?;
         Ok(&buffer[..count])
     }
+}
+
+pub fn prefix(key: Key) -> u32 {
+    (key.0 >> 32) as u32
 }
 
 #[inline]

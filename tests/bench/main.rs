@@ -190,16 +190,24 @@ fn commit_seconds(folder: &Folder, workload: &mut Workload) -> f64 {
 }
 
 fn large() {
-    let (_, _, records, usage) = staged(ORDERS, "");
-    let base = records as f64 / report("orders, staged", records, vec![usage]).seconds;
-    let [_, (folder, mut workload)] = ["192MiB", "512MiB"].map(|memory| {
-        let shape = Shape { keys: 10 * ORDERS.keys, changes: 10 * ORDERS.changes, ..ORDERS };
-        let (folder, workload, records, usage) = staged(shape, &format!("LIMITS__MEMORY={memory}"));
+    let tenfold = Shape { keys: 10 * ORDERS.keys, changes: 10 * ORDERS.changes, ..ORDERS };
+    let cases = [(ORDERS, "512MiB"), (tenfold, "192MiB"), (tenfold, "512MiB")];
+    let (mut runs, mut last) = (cases.map(|_| (0, Vec::new())), None);
+    for _ in 0..ROUNDS {
+        for ((shape, memory), (records, usages)) in cases.iter().zip(&mut runs) {
+            let (folder, workload, read, usage) = staged(*shape, &format!("LIMITS__MEMORY={memory}"));
+            eprintln!("  {} keys in {memory}: {usage}", shape.keys);
+            usages.push(usage);
+            (*records, last) = (read, Some((folder, workload)));
+        }
+    }
+    let mut base = None;
+    for ((shape, memory), (records, usages)) in cases.iter().zip(runs) {
         let rate =
-            records as f64 / report(&format!("ten times the size, {memory}"), records, vec![usage]).seconds;
-        println!("  {:.0}% of the rate", 100.0 * rate / base);
-        (folder, workload)
-    });
+            records as f64 / report(&format!("{} keys, {memory}", shape.keys), records, usages).seconds;
+        println!("  {:.0}% of the rate", 100.0 * rate / *base.get_or_insert(rate));
+    }
+    let (folder, mut workload) = last.unwrap();
     let (small, mut small_workload, _) = prepared(Shape { keys: 100_000, changes: 100_000, ..ORDERS });
     let (small, large) =
         (commit_seconds(&small, &mut small_workload), commit_seconds(&folder, &mut workload));

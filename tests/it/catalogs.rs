@@ -238,7 +238,7 @@ fn a_large_file_goes_up_in_parts() {
             .map(|id| change("c", "t", 10, &json!({"id": id, "note": noise()}).to_string()))
             .collect::<Vec<_>>(),
     );
-    assert_eq!((parts.load(SeqCst), project.outside("rows", "public.t").len()), (2, 7));
+    assert_eq!((parts.load(SeqCst), project.outside("rows", "public.t").len()), (3, 7));
 }
 
 #[test]

@@ -114,6 +114,7 @@ fn the_generated_view_over_appended_changes_is_exact_through_kills() {
     let destination =
         json!({"RoleARN": "arn:aws:iam::000000000000:role/r", "BucketARN": format!("arn:aws:s3:::{bucket}")});
     aws(
+        "LOCALSTACK",
         "firehose",
         "Firehose_20150804.CreateDeliveryStream",
         json!({"DeliveryStreamName": name, "ExtendedS3DestinationConfiguration": destination}),

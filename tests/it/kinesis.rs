@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::support::{
     Project, SCHEMA, assert_mentions, eventually,
     records::{History, TWO_TABLES, chunked, upsert, versions},
-    services::{Kinesis, bucket},
+    services::{Kinesis, bucket, service},
 };
 
 #[test]
@@ -98,8 +98,9 @@ fn two_table_groups_share_a_stream_each_with_its_own_consumer_and_role() {
 
 #[test]
 fn fan_out_follows_a_split() {
-    let (stream, history) = (Kinesis::new(1), History::new(13, 300, 30));
-    let project = Project::new(TWO_TABLES, &stream.settings());
+    // LocalStack never tells a subscriber that its shard has ended.
+    let (stream, history) = (Kinesis::on("MINISTACK", 1), History::new(13, 300, 30));
+    let project = Project::new(TWO_TABLES, &stream.settings()).env("AWS_ENDPOINT_URL", &service("MINISTACK"));
     project.set("source.consumer = 'mirror'");
     let (before, after) = history.records.split_at(history.records.len() / 2);
     stream.put(before);

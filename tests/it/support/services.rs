@@ -30,8 +30,8 @@ pub fn call(name: &str, method: &str, url: &str, target: &str, body: &str) -> (u
     request(method, url, &headers, body.into())
 }
 
-pub fn aws(name: &str, target: &str, body: Value) -> Value {
-    let (status, reply) = call(name, "POST", &service("LOCALSTACK"), target, &body.to_string());
+pub fn aws(emulator: &str, name: &str, target: &str, body: Value) -> Value {
+    let (status, reply) = call(name, "POST", &service(emulator), target, &body.to_string());
     assert_eq!(status, 200, "{target}: {reply}");
     serde_json::from_str(&reply).unwrap_or_default()
 }
@@ -52,18 +52,25 @@ pub fn objects(bucket: &str) -> Vec<String> {
     s3("GET", bucket, "").split("<Key>").skip(1).map(|rest| rest.split('<').next().unwrap().into()).collect()
 }
 
-pub struct Kinesis(pub String);
+pub struct Kinesis {
+    name: String,
+    emulator: &'static str,
+}
 
 impl Kinesis {
     pub fn new(shards: u32) -> Self {
-        let stream = Self(unique());
+        Self::on("LOCALSTACK", shards)
+    }
+
+    pub fn on(emulator: &'static str, shards: u32) -> Self {
+        let stream = Self { name: unique(), emulator };
         stream.change("CreateStream", json!({"ShardCount": shards}));
         stream
     }
 
     pub fn call(&self, operation: &str, mut body: Value) -> Value {
-        body["StreamName"] = self.0.clone().into();
-        aws("kinesis", &format!("Kinesis_20131202.{operation}"), body)
+        body["StreamName"] = self.name.clone().into();
+        aws(self.emulator, "kinesis", &format!("Kinesis_20131202.{operation}"), body)
     }
 
     pub fn change(&self, operation: &str, body: Value) {
@@ -85,7 +92,7 @@ impl Kinesis {
     }
 
     pub fn settings(&self) -> String {
-        format!("source = {{ kind = 'kinesis', stream = '{}' }}\n", self.0)
+        format!("source = {{ kind = 'kinesis', stream = '{}' }}\n", self.name)
     }
 }
 
