@@ -112,7 +112,9 @@ fn fan_out_follows_a_split() {
     );
     stream.put(after);
     eventually("all is in", || history.is_in(&project));
-    eventually("the parent is finished", || project.json("checkpoint show --json")[0]["finished"] == true);
+    // This emulator drops the parent at once. Had its end gone unseen, that would be a gap.
+    eventually("the parent is forgotten", || project.json("checkpoint show --json").len() == 2);
+    worker.stop();
 }
 
 #[test]
