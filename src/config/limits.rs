@@ -2,17 +2,18 @@
 
 use std::path::PathBuf;
 
-/// Code, stacks, clients and buffers that do not grow with the limit.
-const PROGRAM_BYTES: usize = 48 << 20;
+/// Clients, buffers and tables' metadata, which do not shrink with the limit.
+const PROGRAM_BYTES: usize = 72 << 20;
 
 // Each user's weight. One that these settings do not have leaves its share to the others.
-const INDEX: usize = 24;
+const INDEX: usize = 32;
 const BATCH: usize = 16;
 const ROW_GROUP: usize = 3;
 const FETCH: usize = 15;
-const HELD: usize = 15;
+/// No less than a batch, since a recovery takes twice this to hold both.
+const HELD: usize = 16;
 /// Memory that is free but that the allocator cannot give back.
-const SLACK: usize = 27;
+const SLACK: usize = 12;
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -31,7 +32,7 @@ impl Limits {
         let row_groups = 3 * ROW_GROUP;
         let optional = usize::from(self.fetches) * FETCH + usize::from(self.holds) * HELD;
         let total = INDEX + batches + row_groups + optional + SLACK;
-        self.memory.saturating_sub(PROGRAM_BYTES) / total * weight
+        (self.memory - PROGRAM_BYTES.min(self.memory / 4 * 3)) / total * weight
     }
 
     pub fn index_bytes(&self) -> usize {

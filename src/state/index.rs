@@ -105,7 +105,7 @@ impl Index {
         if per_part > SMALL_PART && !budget.has_room(keys * LEAST_BYTES_PER_KEY) {
             let free = budget.limit_bytes.saturating_sub(budget.used_bytes.load(Relaxed));
             // As for a spill, a table that others crowded out still gets a little.
-            let room = (free / size_of::<(Key, Entry)>() >> PART_BITS).max(per_part / 64).max(SMALL_PART);
+            let room = ((free / size_of::<(Key, Entry)>()) >> PART_BITS).max(per_part / 64).max(SMALL_PART);
             let parts: Vec<_> = self.parts.iter().map(|_| Vec::with_capacity(room)).collect();
             let charged_bytes = (room << PART_BITS) * size_of::<(Key, Entry)>();
             budget.used_bytes.fetch_add(charged_bytes, Relaxed);
@@ -259,6 +259,8 @@ impl Part {
         for near in items.chunk_by_mut(|a, b| bucket(a.0) == bucket(b.0)) {
             near.sort_unstable_by_key(|(key, _)| *key);
         }
+        // Someone else may have put a key into the table twice.
+        items.dedup_by_key(|(key, _)| *key);
         self.spilled = Some(Run::merge(self.spilled.as_ref(), items, &budget.folder)?);
         items.clear();
         Ok(())
@@ -292,6 +294,18 @@ mod tests {
         drop(staging);
         assert_eq!(index.get_all(&keys).unwrap(), entries().map(Some).collect::<Vec<_>>());
         assert_eq!(budget.used_bytes.load(Relaxed), 0);
+    }
+
+    #[test]
+    fn a_key_that_was_staged_twice_takes_its_next_entry() {
+        let mut index = Index::new(&Budget::new(0, std::env::temp_dir()));
+        let (key, entry) = (Key(1, 2), |n| Entry { version: Version(n), slot: Slot(0) });
+        let mut staging = index.reserve(60_000).expect("they do not fit");
+        for entries in [&[(key, entry(1)), (key, entry(1))][..], &[(key, entry(2))]] {
+            index.stage(&mut staging, entries.iter().copied()).unwrap();
+            index.spill_staged(&mut staging).unwrap();
+        }
+        assert_eq!(index.get_all(&[key]).unwrap(), [Some(entry(2))]);
     }
 
     #[test]

@@ -69,5 +69,11 @@ pub fn due_for_merge(files: &[LedgerFile], keep: Duration, now: Time) -> Option<
     }
     let due =
         groups.into_iter().find(|((_, tier), group)| group.len() >= if tier.is_some() { FAN_IN } else { 2 });
-    due.map(|(_, group)| group.into_iter().take(FAN_IN).collect())
+    // A merge holds its entries in memory, twice.
+    let mut entries = 0;
+    let fits = |file: &LedgerFile| {
+        entries += file.entries;
+        entries <= 2 * LARGE_FILE_ENTRIES
+    };
+    due.map(|(_, group)| group.into_iter().take(FAN_IN).take_while(fits).collect())
 }

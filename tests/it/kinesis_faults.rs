@@ -133,6 +133,10 @@ fn records_trimmed_under_a_reader_that_is_past_retention_are_a_gap() {
     stream.lock().unwrap().put(0, &upsert(1, 10), now() - 2.0 * DAY);
     let mut worker = project.start_with("run --until-caught-up");
     eventually("it has looked whether its record is gone", || stream.lock().unwrap().records_served >= 3);
+    stream.lock().unwrap().failures = ["ExpiredIteratorException"].into();
+    let served = stream.lock().unwrap().records_served;
+    eventually("it has opened the shard again", || stream.lock().unwrap().records_served >= served + 3);
+    assert_eq!(worker.metric("records_read_total"), Some(1.0), "it went back to the shard's start");
     let mut trimming = stream.lock().unwrap();
     (2..4).for_each(|id| trimming.put(0, &upsert(id, 10), now() - 2.0 * DAY));
     (trimming.shards[0].trimmed, trimming.shards[0].behind_ms) = (2, 0);

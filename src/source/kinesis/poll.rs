@@ -23,7 +23,6 @@ impl Reader {
         let opening = self.opening().await?;
         let Some(mut iterator) = self.iterator(opening).await? else { return Ok(Vec::new()) };
         let (shared, mut limit, mut expected_bytes) = (self.shared.clone(), 1000, LARGEST_REPLY_BYTES);
-
         loop {
             let reserve = (expected_bytes * MEMORY_PER_BYTE).min(shared.fetch_bytes);
             let memory = shared.fetching.acquire_many(reserve as u32).await;
@@ -50,10 +49,9 @@ impl Reader {
                         .collect());
                 }
             }
-            tokio::time::sleep_until(
-                began + if count == 0 && behind == Some(0) { IDLE_PACE } else { BUSY_PACE },
-            )
-            .await;
+            // Past retention each reply costs a second call, which looks for a gap.
+            let is_slow = (count == 0 && behind == Some(0)) || self.may_be_trimmed();
+            tokio::time::sleep_until(began + if is_slow { IDLE_PACE } else { BUSY_PACE }).await;
         }
     }
 

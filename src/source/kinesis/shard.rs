@@ -145,14 +145,15 @@ impl Reader {
         self.shared.horizon(self.shared.retention_hours.load(Relaxed).min(self.position.retention_hours))
     }
 
-    fn may_be_trimmed(&self) -> bool {
+    pub fn may_be_trimmed(&self) -> bool {
         self.position.read_to < self.horizon()
     }
 
     /// Reports a gap if there is one, and says where to read from.
     pub async fn opening(&mut self) -> Result<StartingPosition, Break> {
         let at = |kind| StartingPosition::builder().r#type(kind);
-        if self.may_be_trimmed() {
+        let is_past_retention = self.may_be_trimmed();
+        if is_past_retention {
             let trimmed_to = self.horizon();
             self.continuation = None;
             if !self.still_has_our_last_record().await? {
@@ -168,7 +169,8 @@ impl Reader {
             _ if self.continuation.is_some() => {
                 at(ShardIteratorType::AfterSequenceNumber).set_sequence_number(self.continuation.take())
             }
-            (Some((sequence, arrived)), _) if *arrived > soon_trimmed => {
+            // Past retention, a last record that we still have was seen just now.
+            (Some((sequence, arrived)), _) if is_past_retention || *arrived > soon_trimmed => {
                 at(ShardIteratorType::AfterSequenceNumber).sequence_number(&sequence.0)
             }
             (None, Some(start)) if start > soon_trimmed => {
