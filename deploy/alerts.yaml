@@ -71,7 +71,7 @@ groups:
         annotations: { summary: "{{ $labels.job }}: published transactions that may not be whole" }
 
       - alert: DsqlMirrorMemory
-        expr: max by (namespace, job) (dsql_mirror_memory_bytes / dsql_mirror_memory_limit_bytes) > 1.25
+        expr: max by (namespace, job) (dsql_mirror_memory_bytes / dsql_mirror_memory_limit_bytes) > 1
         for: 15m
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.job }}: using {{ $value | humanizePercentage }} of limits.memory" }

@@ -4,6 +4,8 @@
 use std::collections::BTreeMap;
 
 const FAN_IN: u64 = 8;
+/// By then most rows of the oldest files have been replaced, and need no rewriting.
+const FAN_IN_WHILE_BEHIND: u64 = 64;
 const TINY_BYTES: u64 = 256 << 10;
 /// A file this large is left alone unless many of its rows are deleted.
 const FULL_BYTES: u64 = 32 << 20;
@@ -65,7 +67,7 @@ pub fn to_compact<Id: Copy>(files: &[Candidate<Id>], is_behind: bool, max_rows: 
     chosen.extend(
         tiers
             .into_values()
-            .filter(|tier| tier.len() as u64 >= if is_behind { 2 * FAN_IN } else { FAN_IN })
+            .filter(|tier| tier.len() as u64 >= if is_behind { FAN_IN_WHILE_BEHIND } else { FAN_IN })
             .flatten(),
     );
     let (mut rows, mut bytes) = (0, 0);
