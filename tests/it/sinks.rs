@@ -132,12 +132,13 @@ fn b11_added_renamed_and_dropped_columns_keep_their_values(new: New) {
     assert_eq!(rows, [r#"1 5 "kept" null"#, "2 6 null null", r#"3 7 null "x""#]);
 }
 
-fn d6_a_paused_holder_changes_nothing_and_stops(new: New) {
+/// After `first` is committed, a holder is paused with `u(1,20)` in hand and its successor sees `d(1,30)`.
+fn rows_after_a_paused_holder(new: New, first: String) -> Vec<(i64, i64)> {
     let subject = new(SCHEMA);
     subject.0.set("commit.interval = '1h'");
-    subject.0.feed(&[upsert(2, 10)]);
+    subject.0.feed(&[first]);
     let mut paused = subject.0.start();
-    eventually("the first row is there", || paused.status()["records"]["applied"] == 1);
+    eventually("it has caught up", || paused.status()["records"]["applied"] == 1);
     subject.0.feed(&[upsert(1, 20)]);
     eventually("it holds the update", || paused.metric("records_read_total") == Some(2.0));
     paused.signal("STOP");
@@ -147,25 +148,16 @@ fn d6_a_paused_holder_changes_nothing_and_stops(new: New) {
     paused.signal("CONT");
     assert_eq!(paused.exit_status(), Some(1));
     assert_mentions(&paused.log(), &["taken over"]);
-    assert_eq!(versions(&subject.rows("t")), [(2, 10)]);
+    versions(&subject.rows("t"))
 }
 
-/// The successor's delete changes no row, so only its claim stands in the paused holder's way.
+fn d6_a_paused_holder_changes_nothing_and_stops(new: New) {
+    assert_eq!(rows_after_a_paused_holder(new, upsert(2, 10)), [(2, 10)]);
+}
+
+/// A table is created when it is opened, so the nearest case is one that has never had a row.
 fn d8_a_paused_holder_cannot_make_a_tables_first_commit(new: New) {
-    let subject = new(SCHEMA);
-    subject.0.set("commit.interval = '1h'");
-    // Seeing this record committed shows that the commit on first catching up has passed.
-    subject.0.feed(&[delete(2, 10)]);
-    let mut paused = subject.0.start();
-    eventually("it has caught up", || paused.status()["records"]["applied"] == 1);
-    subject.0.feed(&[upsert(1, 20)]);
-    eventually("it holds the update", || paused.metric("records_read_total") == Some(2.0));
-    paused.signal("STOP");
-    subject.0.mirror(&[delete(1, 30)]);
-    paused.signal("TERM");
-    paused.signal("CONT");
-    assert_eq!(paused.exit_status(), Some(1));
-    assert_eq!(versions(&subject.rows("t")), []);
+    assert_eq!(rows_after_a_paused_holder(new, delete(2, 10)), []);
 }
 
 fn a_changed_type_or_key_and_another_mirrors_table_are_refused(new: New) {
