@@ -28,8 +28,8 @@ impl Limits {
     fn share(&self, weight: usize) -> usize {
         // One batch is queued, one is committed, and merging or partitioning that one needs room too.
         let batches = BATCH * 5 / 2;
-        // A compaction reads one and fills another, while a commit fills a third.
-        let row_groups = 3 * ROW_GROUP;
+        // A compaction reads two and fills another, while a commit fills a fourth.
+        let row_groups = 4 * ROW_GROUP;
         let optional = usize::from(self.fetches) * FETCH + usize::from(self.holds) * HELD;
         let total = INDEX + batches + row_groups + optional + SLACK;
         (self.memory - PROGRAM_BYTES.min(self.memory / 4 * 3)) / total * weight

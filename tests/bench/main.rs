@@ -190,10 +190,12 @@ fn commit_seconds(folder: &Folder, workload: &mut Workload) -> f64 {
 }
 
 fn large() {
+    // Each takes several minutes.
+    let rounds = std::env::var("LARGE_ROUNDS").map_or(ROUNDS, |rounds| rounds.parse().unwrap());
     let tenfold = Shape { keys: 10 * ORDERS.keys, changes: 10 * ORDERS.changes, ..ORDERS };
     let cases = [(ORDERS, "512MiB"), (tenfold, "192MiB"), (tenfold, "512MiB")];
     let (mut runs, mut last) = (cases.map(|_| (0, Vec::new())), None);
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds {
         for ((shape, memory), (records, usages)) in cases.iter().zip(&mut runs) {
             let (folder, workload, read, usage) = staged(*shape, &format!("LIMITS__MEMORY={memory}"));
             eprintln!("  {} keys in {memory}: {usage}", shape.keys);

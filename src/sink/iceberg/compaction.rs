@@ -134,7 +134,7 @@ impl Table {
 pub async fn rewrite(to: &Destination, inputs: Inputs) -> Result<Rewritten> {
     let groups =
         read::live_rows(to.files.clone(), inputs.files.clone(), to.layout.all.clone(), |live| Ok(live.rows));
-    let batches = groups.try_buffered(1).map_ok(|group| stream::iter(group).map(Ok)).try_flatten();
+    let batches = groups.try_buffered(2).map_ok(|group| stream::iter(group).map(Ok)).try_flatten();
     let file = write::data_file(to, &inputs.partition, batches).await?;
     ensure!(
         file.as_ref().map_or(0, DataFile::record_count) == inputs.rows(),
