@@ -26,7 +26,7 @@ pub struct Cut {
     pub is_forced: bool,
 }
 
-/// None if nothing may be committed yet.
+/// None if there is no cut to publish yet.
 pub fn decide(facts: Facts) -> Option<Cut> {
     // A complete transaction says nothing about earlier ones, so time must have passed as well.
     let arrived = facts.slowest.map(|slowest| slowest.minus(facts.allowed_lateness)).max(facts.settled);
