@@ -6,7 +6,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::json::read_object;
+use super::json::{Object, read_object};
 use crate::model::{
     Cell, Cells, Changes, Kind, Op, RESCUED_COLUMN, TableName, TableSchema, VERSION_COLUMN, Version,
     decimal_text,
@@ -53,8 +53,9 @@ impl<'a> Flat<'a> {
     /// The change as DSQL would have sent it.
     pub fn record(&self, row: usize) -> Bytes {
         let rescued = self.rescued(row).unwrap_or_default();
-        let mut originals = Vec::new();
+        let mut originals = Object::default();
         read_object(&rescued, &mut originals).ok();
+        let mut originals = originals.fields().to_vec();
         let mut fields = Vec::new();
         for (at, column) in self.present(row).map(|at| (at, &self.table.columns[at])) {
             let original = originals.iter().position(|(name, _)| *name == column.sink_name);

@@ -6,9 +6,12 @@
 
 use std::{borrow::Cow, fmt};
 
+use wide::u8x16;
+
 const MAX_DEPTH: usize = 128;
 
 pub type Field<'a> = (Cow<'a, str>, Value<'a>);
+pub type Object<'a> = Outline<'a, Field<'a>>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Value<'a> {
@@ -81,11 +84,53 @@ impl fmt::Display for Error {
     }
 }
 
-pub fn read_object<'a>(text: &'a str, fields: &mut Vec<Field<'a>>) -> Result<(), Error> {
-    Scanner::document(text, |scanner, name| {
-        fields.push((name, scanner.value()?));
-        Ok(())
-    })
+pub fn read_object<'a>(text: &'a str, object: &mut Object<'a>) -> Result<(), Error> {
+    Scanner::document(text, |scanner| scanner.fields(object))
+}
+
+/// An object as it was last read. The next one nearly always has the same names in the same order,
+/// and comparing its text costs far less than reading and looking up each name.
+pub struct Outline<'a, T> {
+    leads: Vec<Lead<'a>>,
+    fields: Vec<T>,
+}
+
+/// The text from the brace or the previous value up to a value.
+struct Lead<'a> {
+    text: &'a [u8],
+    start: u8x16,
+    /// A bit for each byte of `start` that is not padding.
+    mask: u32,
+}
+
+impl<'a> Lead<'a> {
+    fn new(text: &'a [u8]) -> Self {
+        Self { text, start: padded(text), mask: (1 << text.len().min(16)) - 1 }
+    }
+}
+
+impl<T> Default for Outline<'_, T> {
+    fn default() -> Self {
+        Self { leads: Vec::new(), fields: Vec::new() }
+    }
+}
+
+impl<T> Outline<'_, T> {
+    pub fn fields(&self) -> &[T] {
+        &self.fields
+    }
+
+    fn truncate(&mut self, len: usize) {
+        self.leads.truncate(len);
+        self.fields.truncate(len);
+    }
+}
+
+impl<'a> Object<'a> {
+    /// Null if there is no such field.
+    pub fn get(&self, name: &str) -> Value<'a> {
+        self.fields.iter().find(|field| field.0 == name).map(|field| field.1).unwrap_or_default()
+    }
 }
 
 pub struct Scanner<'a> {
@@ -95,41 +140,70 @@ pub struct Scanner<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    /// Reads text that is one object. `field` must consume each value.
+    /// Reads text that is one object. `read` says whether it was one.
     #[inline]
-    pub fn document(
-        text: &'a str,
-        field: impl FnMut(&mut Self, Cow<'a, str>) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+    pub fn document(text: &'a str, read: impl FnOnce(&mut Self) -> Result<bool, Error>) -> Result<(), Error> {
         let mut scanner = Self { text, at: 0, depth: 0 };
-        if !scanner.object(field)? {
+        if !read(&mut scanner)? {
             return Err(Error::NotAnObject);
         }
         scanner.peek();
         if scanner.at == text.len() { Ok(()) } else { Err(Error::MoreFollows) }
     }
 
+    /// Reads the next value into `object` if it is one, and otherwise passes over it.
+    #[inline(never)]
+    pub fn fields(&mut self, object: &mut Object<'a>) -> Result<bool, Error> {
+        let named = |name| (name, Value::default());
+        self.object(
+            object,
+            named,
+            #[inline(always)]
+            |scanner, field| scanner.value().map(|value| field.1 = value),
+        )
+    }
+
     /// Reads the next value field by field if it is an object, and otherwise passes over it.
-    #[inline]
-    pub fn object(
+    /// `named` is asked only about a name that `outline` did not foresee. `read` must consume the value.
+    #[inline(always)]
+    pub fn object<T>(
         &mut self,
-        mut field: impl FnMut(&mut Self, Cow<'a, str>) -> Result<(), Error>,
+        outline: &mut Outline<'a, T>,
+        named: impl Fn(Cow<'a, str>) -> T,
+        mut read: impl FnMut(&mut Self, &mut T) -> Result<(), Error>,
     ) -> Result<bool, Error> {
         if self.peek() != b'{' {
             return self.value().map(|_| false);
         }
-        self.items(b'}', |scanner| {
-            if scanner.peek() != b'"' {
-                return Err(scanner.error());
+        self.enter()?;
+        for n in 0.. {
+            let start = self.at;
+            if let Some(lead) = outline.leads.get(n).filter(|lead| self.is_at(lead)) {
+                self.at += lead.text.len();
+            } else if self.has_item(n == 0, b'}')? {
+                outline.truncate(n);
+                outline.fields.push(named(self.name()?));
+                outline.leads.push(Lead::new(&self.text.as_bytes()[start..self.at]));
+            } else {
+                outline.truncate(n);
+                break;
             }
-            let Some(name) = scanner.string()?.text() else { return Err(scanner.error()) };
-            if scanner.peek() != b':' {
-                return Err(scanner.error());
-            }
-            scanner.at += 1;
-            field(scanner, name)
-        })?;
+            read(self, &mut outline.fields[n])?;
+        }
         Ok(true)
+    }
+
+    #[inline(never)]
+    fn name(&mut self) -> Result<Cow<'a, str>, Error> {
+        if self.peek() != b'"' {
+            return Err(self.error());
+        }
+        let Some(name) = self.string()?.text() else { return Err(self.error()) };
+        if self.peek() != b':' {
+            return Err(self.error());
+        }
+        self.at += 1;
+        Ok(name)
     }
 
     #[inline(always)]
@@ -150,37 +224,38 @@ impl<'a> Scanner<'a> {
 
     #[inline(never)]
     fn nested(&mut self, first: u8) -> Result<Shape, Error> {
-        match first {
-            b'[' => self.items(b']', |scanner| scanner.value().map(drop))?,
-            _ => self.object(|scanner, _| scanner.value().map(drop)).map(drop)?,
+        let (close, mut is_first) = (if first == b'[' { b']' } else { b'}' }, true);
+        self.enter()?;
+        while self.has_item(std::mem::take(&mut is_first), close)? {
+            if first == b'{' {
+                self.name()?;
+            }
+            self.value()?;
         }
         Ok(Shape::Nested)
     }
 
     #[inline(always)]
-    fn items(
-        &mut self,
-        close: u8,
-        mut item: impl FnMut(&mut Self) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+    fn enter(&mut self) -> Result<(), Error> {
         self.at += 1;
         self.depth += 1;
-        if self.depth > MAX_DEPTH {
-            return Err(Error::TooDeep);
-        }
-        if self.peek() != close {
-            loop {
-                item(self)?;
-                match self.peek() {
-                    b',' => self.at += 1,
-                    next if next == close => break,
-                    _ => return Err(self.error()),
-                }
+        if self.depth > MAX_DEPTH { Err(Error::TooDeep) } else { Ok(()) }
+    }
+
+    /// Passes the comma before another item, or else the closing bracket.
+    #[inline(always)]
+    fn has_item(&mut self, is_first: bool, close: u8) -> Result<bool, Error> {
+        match self.peek() {
+            next if next == close => {
+                self.at += 1;
+                self.depth -= 1;
+                return Ok(false);
             }
+            _ if is_first => {}
+            b',' => self.at += 1,
+            _ => return Err(self.error()),
         }
-        self.at += 1;
-        self.depth -= 1;
-        Ok(())
+        Ok(true)
     }
 
     /// The current byte, or zero at the end.
@@ -201,23 +276,30 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// Advances, eight bytes at a time, to the first byte whose top bit `stops` sets. Zeros
-    /// follow the end, and must stop it.
+    /// The next 16 bytes. Zeros follow the end.
     #[inline(always)]
-    fn skip_until(&mut self, stops: impl Fn(u64) -> u64) {
+    fn block(&self) -> u8x16 {
+        let rest = &self.text.as_bytes()[self.at..];
+        rest.first_chunk().map_or_else(|| padded(rest), |block| u8x16::from_array(*block))
+    }
+
+    /// Advances to the first byte that `stops` marks. It must mark zeros.
+    #[inline(always)]
+    fn skip_until(&mut self, stops: impl Fn(u8x16) -> u8x16) {
         loop {
-            let rest = &self.text.as_bytes()[self.at..];
-            let word = match rest.first_chunk() {
-                Some(chunk) => u64::from_le_bytes(*chunk),
-                None => rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
-            };
-            let found = stops(word) & repeated(0x80);
+            let found = stops(self.block()).to_bitmask();
             if found != 0 {
-                self.at += found.trailing_zeros() as usize / 8;
+                self.at += found.trailing_zeros() as usize;
                 return;
             }
-            self.at += 8;
+            self.at += 16;
         }
+    }
+
+    #[inline(always)]
+    fn is_at(&self, lead: &Lead) -> bool {
+        self.block().simd_eq(lead.start).to_bitmask() & lead.mask == lead.mask
+            && (lead.text.len() <= 16 || self.text.as_bytes()[self.at..].starts_with(lead.text))
     }
 
     #[inline(always)]
@@ -225,10 +307,7 @@ impl<'a> Scanner<'a> {
         let (start, mut shape) = (self.at, Shape::String);
         self.at += 1;
         loop {
-            let below = |word: u64, limit: u8| word.wrapping_sub(repeated(limit)) & !word;
-            self.skip_until(|w| {
-                below(w, b' ') | below(w ^ repeated(b'"'), 1) | below(w ^ repeated(b'\\'), 1)
-            });
+            self.skip_until(|bytes| is(bytes, b'"') | is(bytes, b'\\') | is_at_most(bytes, 0x1f));
             if self.byte() == b'"' {
                 self.at += 1;
                 return Ok(Value { shape, raw: &self.text[start..self.at] });
@@ -269,10 +348,7 @@ impl<'a> Scanner<'a> {
     #[inline(always)]
     fn digits(&mut self) -> Result<(), Error> {
         let start = self.at;
-        self.skip_until(|word| {
-            let digit = word ^ repeated(b'0');
-            digit | digit.wrapping_add(repeated(0x80 - 10))
-        });
+        self.skip_until(|bytes| !is_at_most(bytes - u8x16::splat(b'0'), 9));
         if self.at > start { Ok(()) } else { Err(self.error()) }
     }
 
@@ -291,6 +367,21 @@ impl<'a> Scanner<'a> {
     }
 }
 
-const fn repeated(byte: u8) -> u64 {
-    u64::from_ne_bytes([byte; 8])
+#[inline(always)]
+fn is(bytes: u8x16, byte: u8) -> u8x16 {
+    bytes.simd_eq(u8x16::splat(byte))
+}
+
+#[inline(always)]
+fn is_at_most(bytes: u8x16, limit: u8) -> u8x16 {
+    bytes.min(u8x16::splat(limit)).simd_eq(bytes)
+}
+
+#[cold]
+#[inline(never)]
+fn padded(bytes: &[u8]) -> u8x16 {
+    let mut block = [0; 16];
+    let len = bytes.len().min(16);
+    block[..len].copy_from_slice(&bytes[..len]);
+    u8x16::from_array(block)
 }

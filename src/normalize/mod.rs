@@ -15,7 +15,7 @@ use std::{
 use bytes::Bytes;
 use chunks::{ChunkId, Piece, Role};
 use envelope::{Envelope, Event};
-use json::Field;
+use json::{Field, Object};
 use rows::{Layout, Rows};
 
 use crate::{
@@ -120,9 +120,9 @@ impl Normalizer {
             pass.mark(&envelope, true);
             let claim = event.chunked.as_ref().ok_or("the main record names no chunk")?;
             let text = chunks::join(claim, fragments)?;
-            let mut image = Vec::new();
+            let mut image = Object::default();
             json::read_object(&text, &mut image).map_err(|error| format!("the reassembled image {error}"))?;
-            pass.apply(&event, &image)
+            pass.apply(&event, image.fields())
         });
         (pass.finish(Origin::Recovered), outcome)
     }
@@ -130,11 +130,10 @@ impl Normalizer {
     /// Rows read from a database, one JSON image a line.
     pub fn scanned(&self, table: usize, images: &str, version: Version) -> Parsed {
         let (mut pass, op) = (Pass::new(self, 0), Op::Update);
-        let (name, mut image) = (&self.tables.mirrored[table].name, Vec::new());
+        let (name, mut image) = (&self.tables.mirrored[table].name, Object::default());
         for text in images.lines() {
-            image.clear();
             let read = json::read_object(text, &mut image).map_err(|error| format!("the row {error}"));
-            if let Err(cause) = read.and_then(|()| pass.push(table, op, version, &image)) {
+            if let Err(cause) = read.and_then(|()| pass.push(table, op, version, image.fields())) {
                 let record = flat::envelope(name, op, version, text);
                 pass.out.letters.push(DeadLetter::new(format!("scan of {name}"), cause, vec![record]));
             }
@@ -145,12 +144,11 @@ impl Normalizer {
 
 /// The columns of rows that a sink stored, one JSON image a line.
 pub fn columns_of(table: &Arc<TableSchema>, images: &str) -> Result<Vec<arrow_array::ArrayRef>, String> {
-    let (layout, mut image) = (Layout::new(table.clone()), Vec::new());
+    let (layout, mut image) = (Layout::new(table.clone()), Object::default());
     let mut rows = Rows::new(&layout, 0);
     for text in images.lines() {
-        image.clear();
         json::read_object(text, &mut image).map_err(|error| format!("a row {error}"))?;
-        rows.push(Op::Update, Version(0), &image, &mut Parsed::default())?;
+        rows.push(Op::Update, Version(0), image.fields(), &mut Parsed::default())?;
     }
     Ok(rows.into_columns())
 }

@@ -103,10 +103,12 @@ impl<'n> Rows<'n> {
             }
         }
         for (at, (column, builder)) in table.columns.iter().zip(&mut self.columns).enumerate() {
-            builder.push(&convert(column.kind, value(at)).unwrap_or_else(|substitute| {
+            let converted = convert(column.kind, value(at));
+            if converted.is_err() {
                 rescues += rescue(&mut self.rescued, &column.sink_name, value(at).raw);
-                substitute
-            }));
+            }
+            let (Ok(cell) | Err(cell)) = &converted;
+            builder.push(cell);
         }
         self.columns[table.version_at()].push(&Cell::Int(version.0));
         self.rescued.push('}');
@@ -192,7 +194,7 @@ impl Builder {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, cell: &Cell) {
         match (self, cell) {
             (Self::Int(b), Cell::Int(v)) => b.append_value(*v as i32),

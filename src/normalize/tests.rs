@@ -3,7 +3,11 @@ use std::path::Path;
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 
-use super::{Normalizer, Parsed, flat::Flat, json::read_object};
+use super::{
+    Normalizer, Parsed,
+    flat::Flat,
+    json::{Object, read_object},
+};
 use crate::{
     config::Config,
     model::{KeySeed, Origin, Place, Record},
@@ -36,9 +40,9 @@ fn stored(sql_type: &str, wire: &str) -> (String, bool) {
     let flat = Flat::new(&normalizer.tables()[0], &parsed.changes[0]);
     // A change that is turned back into a record must come out the same.
     assert_eq!(parse(&normalizer, flat.record(0)).changes[0].rows, parsed.changes[0].rows);
-    let (line, mut fields) = (flat.line(0, false), Vec::new());
+    let (line, mut fields) = (flat.line(0, false), Object::default());
     read_object(&line, &mut fields).unwrap();
-    (fields.iter().find(|(name, _)| name == "v").unwrap().1.raw.into(), parsed.rescued == 1)
+    (fields.get("v").raw.into(), parsed.rescued == 1)
 }
 
 #[test]
@@ -138,6 +142,11 @@ fn damaged_record() -> impl Strategy<Value = Vec<u8>> {
     let valid = prop::sample::select(vec![
         record(r#"[-1.5e+3,{"é":"\u00e9\n"},true,false,null]"#),
         record("\"12.50\""),
+        record(r#"1,"a_name_past_one_block":"and a value that is longer than two of them""#),
+        record(r#"1,"a_name_past_one_blocks":12345678901234567.12345678901234567"#),
+        record("1").replace(r#""id":1,"v":1"#, r#" "v" : 2 , "i\u0064" : 3 "#),
+        record("1").replace(r#","v":1"#, ""),
+        record("1").replace(r#""c","after""#, r#""d","after":null,"before""#),
         chunked.into(),
         fragment.into(),
     ]);
@@ -183,9 +192,27 @@ proptest! {
             if let Ok(text) = std::str::from_utf8(bytes) {
                 let is_json = text.trim_start().starts_with('{') && serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok();
                 // serde passes over half a surrogate pair in a name only when it is ignoring the name.
-                let is_read = read_object(text, &mut Vec::new()).is_ok();
+                let is_read = read_object(text, &mut Object::default()).is_ok();
                 prop_assert!(is_read == is_json || (is_json && serde_json::from_str::<Value>(text).is_err()), "{}", text);
             }
         }
+    }
+
+    #[test]
+    fn a_record_is_read_alike_whatever_came_before_it(records in prop::collection::vec(damaged_record(), 40)) {
+        let normalizer = normalizer("numeric(9,2)");
+        let outcomes = |all: &[Parsed]| {
+            let changes = all.iter().flat_map(|parsed| &parsed.changes);
+            let lines = changes.flat_map(|changes| {
+                let flat = Flat::new(&normalizer.tables()[0], changes);
+                (0..changes.keys.len()).map(move |row| flat.record(row))
+            });
+            let letters = all.iter().flat_map(|parsed| &parsed.letters).map(|letter| letter.id.clone());
+            let pieces = all.iter().flat_map(|parsed| &parsed.pieces).map(|piece| format!("{piece:?}"));
+            (lines.collect::<Vec<_>>(), letters.collect::<Vec<_>>(), pieces.collect::<Vec<_>>())
+        };
+        let alone: Vec<_> = records.iter().map(|bytes| parse(&normalizer, bytes.clone())).collect();
+        let page: Vec<_> = records.into_iter().map(|bytes| Record { data: bytes.into(), place: Place::Whole }).collect();
+        prop_assert_eq!(outcomes(&[normalizer.parse("test", &page, Origin::Stream)]), outcomes(&alone));
     }
 }

@@ -16,7 +16,7 @@ const YEAR_1_DAY: i64 = -719_162;
 const YEAR_10000_DAY: i64 = 2_932_897;
 
 /// The error is what to store for a value that the column cannot hold.
-#[inline]
+#[inline(always)]
 pub fn convert<'a>(kind: Kind, value: Value<'a>) -> Result<Cell<'a>, Cell<'a>> {
     if value.is_null() {
         return Ok(Cell::Null);
@@ -48,12 +48,12 @@ pub fn convert<'a>(kind: Kind, value: Value<'a>) -> Result<Cell<'a>, Cell<'a>> {
     cell.ok_or(Cell::Null)
 }
 
-#[inline]
+#[inline(always)]
 fn integer(value: Value) -> Option<i64> {
     if value.shape != Shape::Number {
         return None;
     }
-    value.raw.parse().ok().or_else(|| decimal(value.raw, 19, 0)?.try_into().ok())
+    lexical_core::parse(value.raw.as_bytes()).ok().or_else(|| decimal(value.raw, 19, 0)?.try_into().ok())
 }
 
 fn float<F: std::str::FromStr + Into<f64> + Copy>(value: Value) -> Option<F> {
@@ -108,7 +108,7 @@ fn wide_numeric(text: Cow<str>, scale: u16) -> Option<Cow<str>> {
 }
 
 /// A count since 1970, with `per_day` units to the day.
-#[inline]
+#[inline(always)]
 fn moment(value: Value, per_day: i64) -> Result<Cell<'static>, Cell<'static>> {
     let day = match (integer(value), value.raw) {
         (Some(count), _) if HELD_DAYS.contains(&count.div_euclid(per_day)) => return Ok(Cell::Int(count)),
@@ -137,7 +137,7 @@ fn time_of_day(micros: i64) -> Option<String> {
     })
 }
 
-#[inline]
+#[inline(always)]
 fn uuid(text: Cow<str>) -> Cow<str> {
     let is_usual =
         text.len() == 36 && !text.bytes().fold(false, |upper, byte| upper | byte.is_ascii_uppercase());

@@ -10,7 +10,7 @@ use super::{KeyText, Scanner};
 use crate::{
     database::literal::literal,
     model::{Cell, Cells, Key, KeySeed, Kind, TableSchema, Version},
-    normalize::json::read_object,
+    normalize::json::{Object, read_object},
     platform::cpu,
     state::{Entry, Index, Slot},
 };
@@ -100,7 +100,7 @@ pub fn fingerprints(table: &TableSchema, rows: &RecordBatch, seed: KeySeed) -> V
         bytes.clear();
         let rescued =
             if let Cell::Text(text) = cells[table.rescued_at()].get(row) { text } else { "".into() };
-        let mut originals = Vec::new();
+        let mut originals = Object::default();
         if !rescued.is_empty() {
             read_object(&rescued, &mut originals).ok();
         }
@@ -113,7 +113,8 @@ pub fn fingerprints(table: &TableSchema, rows: &RecordBatch, seed: KeySeed) -> V
                 }
                 _ => cell.encode(&mut bytes),
             }
-            if let Some((_, original)) = originals.iter().find(|(name, _)| *name == column.sink_name) {
+            if let Some((_, original)) = originals.fields().iter().find(|(name, _)| *name == column.sink_name)
+            {
                 // A clamped infinity has no one spelling.
                 Cell::Text(if cell == Cell::Null { original.raw } else { "" }.into()).encode(&mut bytes);
             }
