@@ -29,6 +29,7 @@ pub enum Cell<'a> {
 impl Cell<'_> {
     /// Appends bytes that are equal exactly when PostgreSQL would call the values equal, and
     /// that cannot run into a neighbour's.
+    #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         let mut put = |tag: u32, bytes: &[u8]| {
             out.extend_from_slice(&tag.to_le_bytes());
@@ -94,7 +95,7 @@ impl<'a> Cells<'a> {
         rows.columns().iter().map(|column| Self::of(column)).collect()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, row: usize) -> Cell<'a> {
         if self.nulls.is_some_and(|nulls| nulls.is_null(row)) {
             return Cell::Null;

@@ -24,13 +24,18 @@ impl KeySeed {
     pub fn keys<'a>(self, columns: impl IntoIterator<Item = &'a ArrayRef>) -> Vec<Key> {
         let (mut rows, mut bytes) = (0, Vec::new());
         let columns: Vec<_> = columns.into_iter().inspect(|c| rows = c.len()).map(|c| Cells::of(c)).collect();
-        (0..rows)
-            .map(|row| {
-                bytes.clear();
+        let (mut keys, mut ends) = (Vec::with_capacity(rows), Vec::new());
+        // The processor stalls on bytes that it has only just written, so several rows are written first.
+        for first in (0..rows).step_by(32) {
+            bytes.clear();
+            for row in first..rows.min(first + 32) {
                 columns.iter().for_each(|column| column.get(row).encode(&mut bytes));
-                self.hash(&bytes)
-            })
-            .collect()
+                ends.push(bytes.len());
+            }
+            let mut start = 0;
+            keys.extend(ends.drain(..).map(|end| self.hash(&bytes[std::mem::replace(&mut start, end)..end])));
+        }
+        keys
     }
 }
 

@@ -13,8 +13,6 @@ use crate::{
     store::{Load, Manifest, TableState, ledger},
 };
 
-const BYTES_PER_LOOKUP: usize = 100;
-
 impl Session<'_> {
     /// Opens the tables whose index is not current, and returns whether there were any.
     pub async fn open_tables(&mut self, attempts: usize) -> Result<bool> {
@@ -121,20 +119,12 @@ impl Session<'_> {
         self.pending_deletes.retain(|changes| changes.table != table);
         let reads: Vec<_> = files.iter().map(|file| ledger::read(&self.lease.store, file)).collect();
         let (mut reads, index) = (stream::iter(reads).buffered(4), &mut self.indexes[table]);
-        // Each look into a spilled index reads much of it, so several files are looked up at once.
-        let at_once = self.pipeline.config.limits.batch_bytes() / BYTES_PER_LOOKUP;
-        let (mut left, mut tombstones) = (files.len(), Vec::new());
-        while let Some(more) = reads.try_next().await? {
-            tombstones.extend(more);
-            left -= 1;
-            if left > 0 && tombstones.len() < at_once {
-                continue;
-            }
-            let pending = cpu::in_place(|| index.load_tombstones(&tombstones))?;
-            tombstones.clear();
-            if !pending.is_empty() {
-                self.pending_deletes.push(Changes::from_tombstones(table, &schema, &pending));
-            }
+        while let Some(tombstones) = reads.try_next().await? {
+            cpu::in_place(|| index.load_tombstones(&tombstones))?;
+        }
+        let pending = cpu::in_place(|| index.finish_loading())?;
+        if !pending.is_empty() {
+            self.pending_deletes.push(Changes::from_tombstones(table, &schema, &pending));
         }
         index.is_current = true;
         tracing::info!(table = %schema.name, target = %schema.target, rows = index.rows, "opened");

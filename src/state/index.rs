@@ -5,7 +5,7 @@
 
 use std::{
     io,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -14,10 +14,11 @@ use std::{
 
 use hashbrown::HashTable;
 
-use super::spill::{Run, prefix};
+use super::{spill::Run, stored};
 use crate::model::{Key, Version};
 
 const PART_BITS: u32 = 4;
+pub const PARTS: usize = 1 << PART_BITS;
 /// Below this a part grows whatever the budget, since spilling it would free nothing.
 const SMALL_PART: usize = 512;
 /// In a hash table that is full.
@@ -62,81 +63,36 @@ impl Budget {
 }
 
 pub struct Index {
-    parts: Vec<Part>,
-    budget: Arc<Budget>,
+    pub(super) parts: Vec<Part>,
+    pub(super) budget: Arc<Budget>,
 }
 
 #[derive(Default)]
-struct Part {
-    recent: HashTable<(Key, Entry)>,
-    spilled: Option<Run>,
+pub(super) struct Part {
+    pub recent: HashTable<(Key, Entry)>,
+    pub spilled: Option<Run>,
     charged_bytes: usize,
 }
 
-/// Entries on their way to disk, by part.
-pub struct Staging {
-    parts: Vec<Vec<(Key, Entry)>>,
-    charged_bytes: usize,
-    budget: Arc<Budget>,
-}
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        self.budget.used_bytes.fetch_sub(self.charged_bytes, Relaxed);
-    }
-}
-
-fn part_of(key: Key) -> usize {
+pub(super) fn part_of(key: Key) -> usize {
     (key.0 >> (64 - PART_BITS)) as usize
 }
 
 impl Index {
     pub fn new(budget: &Arc<Budget>) -> Self {
-        Self { parts: (0..1 << PART_BITS).map(|_| Part::default()).collect(), budget: budget.clone() }
+        Self { parts: (0..PARTS).map(|_| Part::default()).collect(), budget: budget.clone() }
     }
 
-    pub fn budget(&self) -> Arc<Budget> {
-        self.budget.clone()
-    }
-
-    /// Makes room in an empty index for this many keys, or else returns where to stage them.
-    pub fn reserve(&mut self, keys: usize) -> Option<Staging> {
-        let (budget, per_part) = (&self.budget, keys >> PART_BITS);
+    /// Makes room in an empty index for this many keys. Returns false if they will not fit.
+    pub(super) fn reserve(&mut self, keys: usize) -> bool {
+        let (budget, per_part) = (&self.budget, keys / PARTS);
         if per_part > SMALL_PART && !budget.has_room(keys * LEAST_BYTES_PER_KEY) {
-            let free = budget.limit_bytes.saturating_sub(budget.used_bytes.load(Relaxed));
-            // As for a spill, a table that others crowded out still gets a little.
-            let room = ((free / size_of::<(Key, Entry)>()) >> PART_BITS).max(per_part / 64).max(SMALL_PART);
-            let parts: Vec<_> = self.parts.iter().map(|_| Vec::with_capacity(room)).collect();
-            let charged_bytes = (room << PART_BITS) * size_of::<(Key, Entry)>();
-            budget.used_bytes.fetch_add(charged_bytes, Relaxed);
-            return Some(Staging { parts, charged_bytes, budget: budget.clone() });
+            return false;
         }
         while self.parts[0].recent.capacity() < per_part && budget.has_room(self.charged_bytes()) {
             self.parts.iter_mut().for_each(|part| part.grow(budget));
         }
-        None
-    }
-
-    pub fn stage(
-        &mut self,
-        staging: &mut Staging,
-        entries: impl Iterator<Item = (Key, Entry)>,
-    ) -> io::Result<()> {
-        for item in entries {
-            let part = &mut staging.parts[part_of(item.0)];
-            part.push(item);
-            if part.len() == part.capacity() {
-                self.spill_staged(staging)?;
-            }
-        }
-        Ok(())
-    }
-
-    pub fn spill_staged(&mut self, staging: &mut Staging) -> io::Result<()> {
-        let budget = &*self.budget;
-        let mut work: Vec<_> = self.parts.iter_mut().zip(&mut staging.parts).collect();
-        let outcome = for_each_part(&mut work, PARALLEL_KEYS, |(part, items)| part.spill(items, budget));
-        outcome.map_err(|error| budget.explain(error))
+        true
     }
 
     fn charged_bytes(&self) -> usize {
@@ -173,7 +129,7 @@ impl Index {
 }
 
 /// On all cores if there are enough `keys` to be worth it.
-fn for_each_part<T: Send>(
+pub(super) fn for_each_part<T: Send>(
     work: &mut [T],
     keys: usize,
     each: impl Fn(&mut T) -> io::Result<()> + Sync,
@@ -191,11 +147,19 @@ fn for_each_part<T: Send>(
 }
 
 impl Budget {
-    fn has_room(&self, bytes: usize) -> bool {
-        self.used_bytes.load(Relaxed) + bytes <= self.limit_bytes
+    pub(super) fn folder(&self) -> &Path {
+        &self.folder
     }
 
-    fn explain(&self, error: io::Error) -> io::Error {
+    pub(super) fn used_bytes(&self) -> usize {
+        self.used_bytes.load(Relaxed)
+    }
+
+    fn has_room(&self, bytes: usize) -> bool {
+        self.used_bytes() + bytes <= self.limit_bytes
+    }
+
+    pub(super) fn explain(&self, error: io::Error) -> io::Error {
         io::Error::other(format!(
             "cannot keep the index in {} (limits.spill_folder): {error}",
             self.folder.display()
@@ -213,21 +177,43 @@ impl Part {
                 on_disk.push((key, at));
             }
         }
-        on_disk.sort_unstable_by_key(|(key, _)| prefix(*key));
+        radsort::sort_by_key(&mut on_disk, |(key, _)| stored::prefix(*key));
         self.spilled.iter().try_for_each(|run| run.find(&on_disk, &mut found))?;
         Ok(found)
     }
 
+    pub fn find_mut(&mut self, key: Key) -> Option<&mut Entry> {
+        self.recent.find_mut(key.1, |item| item.0 == key).map(|item| &mut item.1)
+    }
+
     fn put(&mut self, (key, entry): (Key, Entry), budget: &Budget) -> io::Result<()> {
-        if let Some(item) = self.recent.find_mut(key.1, |item| item.0 == key) {
-            item.1 = entry;
+        if let Some(known) = self.find_mut(key) {
+            *known = entry;
             return Ok(());
         }
-        if self.recent.len() == self.recent.capacity() {
-            self.make_room(budget)?;
+        while !self.try_insert((key, entry), budget) {
+            self.spill(budget)?;
         }
-        self.recent.insert_unique(key.1, (key, entry), |item| item.0.1);
         Ok(())
+    }
+
+    /// Adds a key that is not in the table, unless that is full and may not grow.
+    pub fn try_insert(&mut self, item: (Key, Entry), budget: &Budget) -> bool {
+        if self.recent.len() == self.recent.capacity() {
+            // A spill rewrites the whole file, so a part that others crowded out still gets a little.
+            let worth_spilling = SMALL_PART.max(self.spilled.as_ref().map_or(0, Run::len) / 64);
+            if !budget.has_room(self.charged_bytes) && self.recent.len() >= worth_spilling {
+                return false;
+            }
+            self.grow(budget);
+        }
+        self.recent.insert_unique(item.0.1, item, |item| item.0.1);
+        true
+    }
+
+    pub fn take_recent(&mut self, budget: &Budget) -> HashTable<(Key, Entry)> {
+        budget.used_bytes.fetch_sub(std::mem::take(&mut self.charged_bytes), Relaxed);
+        std::mem::take(&mut self.recent)
     }
 
     /// Doubles the table.
@@ -238,31 +224,13 @@ impl Part {
         budget.used_bytes.fetch_add(grown, Relaxed);
     }
 
+    /// Moves the table's entries into the file.
     #[cold]
-    fn make_room(&mut self, budget: &Budget) -> io::Result<()> {
-        // A spill rewrites the whole file, so a part that others crowded out still gets a little.
-        let worth_spilling = SMALL_PART.max(self.spilled.as_ref().map_or(0, Run::len) / 64);
-        if budget.has_room(self.charged_bytes) || self.recent.len() < worth_spilling {
-            self.grow(budget);
-        } else {
-            self.spill(&mut self.recent.iter().copied().collect(), budget)?;
-            self.recent.clear();
-        }
-        Ok(())
-    }
-
-    /// Moves these entries into the file.
-    fn spill(&mut self, items: &mut Vec<(Key, Entry)>, budget: &Budget) -> io::Result<()> {
-        // Keys are spread evenly, so their next 16 bits leave only a few to compare.
-        let bucket = |key: Key| (key.0 >> (48 - PART_BITS)) as u16;
-        radsort::sort_by_key(items, |(key, _)| bucket(*key));
-        for near in items.chunk_by_mut(|a, b| bucket(a.0) == bucket(b.0)) {
-            near.sort_unstable_by_key(|(key, _)| *key);
-        }
-        // Someone else may have put a key into the table twice.
-        items.dedup_by_key(|(key, _)| *key);
-        self.spilled = Some(Run::merge(self.spilled.as_ref(), items, &budget.folder)?);
-        items.clear();
+    fn spill(&mut self, budget: &Budget) -> io::Result<()> {
+        let mut items = Vec::new();
+        stored::sort(&self.recent.iter().copied().map(stored::encode).collect::<Vec<_>>(), &mut items);
+        self.spilled = Some(Run::merge(self.spilled.as_ref(), &items, &budget.folder)?);
+        self.recent.clear();
         Ok(())
     }
 }
@@ -281,32 +249,6 @@ mod tests {
 
     use super::*;
     use crate::model::KeySeed;
-
-    #[test]
-    fn staged_keys_are_all_found_and_give_their_memory_back() {
-        let budget = Budget::new(400_000, std::env::temp_dir());
-        let mut index = Index::new(&budget);
-        let keys: Vec<_> = (0..60_000u32).map(|n| KeySeed(3, 4).hash(&n.to_le_bytes())).collect();
-        let entries = || (0..60_000).map(|n| Entry { version: Version(n), slot: Slot(n as u64) });
-        let mut staging = index.reserve(keys.len()).expect("they do not fit");
-        index.stage(&mut staging, keys.iter().copied().zip(entries())).unwrap();
-        index.spill_staged(&mut staging).unwrap();
-        drop(staging);
-        assert_eq!(index.get_all(&keys).unwrap(), entries().map(Some).collect::<Vec<_>>());
-        assert_eq!(budget.used_bytes.load(Relaxed), 0);
-    }
-
-    #[test]
-    fn a_key_that_was_staged_twice_takes_its_next_entry() {
-        let mut index = Index::new(&Budget::new(0, std::env::temp_dir()));
-        let (key, entry) = (Key(1, 2), |n| Entry { version: Version(n), slot: Slot(0) });
-        let mut staging = index.reserve(60_000).expect("they do not fit");
-        for entries in [&[(key, entry(1)), (key, entry(1))][..], &[(key, entry(2))]] {
-            index.stage(&mut staging, entries.iter().copied()).unwrap();
-            index.spill_staged(&mut staging).unwrap();
-        }
-        assert_eq!(index.get_all(&[key]).unwrap(), [Some(entry(2))]);
-    }
 
     #[test]
     fn a_spilled_index_answers_as_a_map_does_and_keeps_its_budget() {

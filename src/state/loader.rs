@@ -1,37 +1,201 @@
-//! Fills an empty index with a table's live rows.
+//! Rebuilds a table's index from its live rows and its stored tombstones, in any order.
+//!
+//! Entries go into the hash tables while they fit. Once they do not, all are sorted straight to
+//! disk, which costs far less than filling and spilling the tables again and again.
 
 use std::io;
 
-use super::{LiveRows, TableIndex, index::Staging};
+use super::{
+    Budget, Entry, LiveRows, Slot, TableIndex,
+    index::{PARTS, Part, for_each_part, part_of},
+    sorter::{Buckets, Sorter},
+    spill::Run,
+    stored,
+};
+use crate::model::{Key, Version};
 
-pub struct Loader<'i> {
-    index: &'i mut TableIndex,
-    /// Set if the rows will not fit in memory. Sorting them straight to disk then costs far less
-    /// than the scattered writes of hash tables that would only be spilled.
-    staging: Option<Staging>,
+/// Tombstones that are newer than a live row: deletes that were remembered but never committed.
+type Pending = Vec<(Key, Version)>;
+
+#[derive(Default)]
+pub struct Loading {
+    parts: [PartLoad; PARTS],
+    entries: usize,
+    is_sorting: bool,
+}
+
+#[derive(Default)]
+struct PartLoad {
+    /// Entries that have yet to find their place.
+    items: Buckets,
+    sorter: Option<Sorter>,
+    pending: Pending,
+    newest: Version,
 }
 
 impl TableIndex {
-    pub fn loader(&mut self, rows: usize) -> Loader<'_> {
-        Loader { staging: self.keys.reserve(rows), index: self }
+    /// Saves time, for a sink that knows how many rows it is about to load.
+    pub fn reserve(&mut self, rows: usize) {
+        self.loading.is_sorting = !self.keys.reserve(rows);
+    }
+
+    pub fn load(&mut self, batches: &[LiveRows]) -> io::Result<()> {
+        let (mut digest, count) = (self.digest, batches.iter().map(|rows| rows.keys.len()).sum());
+        let pairs = batches.iter().flat_map(LiveRows::pairs);
+        self.add(pairs.inspect(|(key, entry)| digest.add(*key, entry.version)), count)?;
+        (self.digest, self.rows) = (digest, self.rows + count as u64);
+        Ok(())
+    }
+
+    pub fn load_tombstones(&mut self, tombstones: &[(Key, Version)]) -> io::Result<()> {
+        let entries =
+            tombstones.iter().map(|&(key, version)| (key, Entry { version, slot: Slot::TOMBSTONE }));
+        self.add(entries, tombstones.len())
+    }
+
+    fn add(&mut self, entries: impl Iterator<Item = (Key, Entry)>, count: usize) -> io::Result<()> {
+        let parts = &mut self.loading.parts;
+        parts.iter_mut().for_each(|load| load.items.reserve(count / PARTS));
+        entries.for_each(|item| parts[part_of(item.0)].items.push(item));
+        self.loading.entries += count;
+        if !self.loading.is_sorting {
+            self.for_each_load(count, PartLoad::absorb)?;
+            self.loading.is_sorting = self.loading.parts.iter().any(|load| !load.items.is_empty());
+        }
+        if self.loading.is_sorting { self.for_each_load(count, PartLoad::stage) } else { Ok(()) }
+    }
+
+    /// Until this is called, the index may lack any of what was loaded.
+    pub fn finish_loading(&mut self) -> io::Result<Pending> {
+        self.for_each_load(self.loading.entries, PartLoad::finish)?;
+        let parts = std::mem::take(&mut self.loading).parts;
+        self.newest = parts.iter().map(|load| load.newest).fold(self.newest, Version::max);
+        Ok(parts.into_iter().flat_map(|load| load.pending).collect())
+    }
+
+    fn for_each_load(
+        &mut self,
+        keys: usize,
+        each: fn(&mut PartLoad, &mut Part, &Budget) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut work: Vec<_> = self.loading.parts.iter_mut().zip(&mut self.keys.parts).collect();
+        let budget = &*self.keys.budget;
+        for_each_part(&mut work, keys, |(load, part)| each(load, part, budget))
+            .map_err(|error| budget.explain(error))
     }
 }
 
-impl Loader<'_> {
-    pub fn add(&mut self, batches: &[LiveRows]) -> io::Result<()> {
-        let TableIndex { keys, digest, rows, newest, .. } = &mut *self.index;
-        let pairs = batches.iter().flat_map(LiveRows::pairs).inspect(|(key, entry)| {
-            digest.add(*key, entry.version);
-            (*newest, *rows) = (entry.version.max(*newest), *rows + 1);
-        });
-        match &mut self.staging {
-            Some(staging) => keys.stage(staging, pairs),
-            None => keys.put_all(pairs),
+impl PartLoad {
+    /// Moves the items into the hash table, and keeps those that it has no room for.
+    fn absorb(&mut self, part: &mut Part, budget: &Budget) -> io::Result<()> {
+        for (key, entry) in std::mem::take(&mut self.items).iter() {
+            if let Some(known) = part.find_mut(key) {
+                combine(key, known, entry, &mut self.pending);
+            } else if !part.try_insert((key, entry), budget) {
+                self.items.push((key, entry));
+            }
         }
+        Ok(())
     }
 
-    /// Until this is called, the index may lack some of the rows.
-    pub fn finish(self) -> io::Result<()> {
-        self.staging.map_or(Ok(()), |mut staging| self.index.keys.spill_staged(&mut staging))
+    /// Moves the items to disk, with all that the hash table holds.
+    fn stage(&mut self, part: &mut Part, budget: &Budget) -> io::Result<()> {
+        part.take_recent(budget).into_iter().for_each(|item| self.items.push(item));
+        let sorter = self.sorter.take().map_or_else(|| Sorter::new(budget.folder()), Ok)?;
+        self.sorter.insert(sorter).add(std::mem::take(&mut self.items))
+    }
+
+    fn finish(&mut self, part: &mut Part, budget: &Budget) -> io::Result<()> {
+        let Some(sorter) = self.sorter.take() else {
+            self.newest = part.recent.iter().map(|(_, entry)| entry.version).fold(self.newest, Version::max);
+            return Ok(());
+        };
+        let run = part.spilled.insert(Run::new(budget.folder())?);
+        sorter.finish(|items| {
+            items.dedup_by(|other, kept| {
+                let (key, mut entry) = (stored::key(kept), stored::entry(kept));
+                let is_same = stored::key(other) == key;
+                if is_same {
+                    combine(key, &mut entry, stored::entry(other), &mut self.pending);
+                    *kept = stored::encode((key, entry));
+                }
+                is_same
+            });
+            self.newest =
+                items.iter().map(|item| stored::entry(item).version).fold(self.newest, Version::max);
+            run.append(items)
+        })
+    }
+}
+
+/// A live row stands until its delete is committed; among tombstones the newest does.
+fn combine(key: Key, known: &mut Entry, mut other: Entry, pending: &mut Pending) {
+    if (other.is_live(), other.version) > (known.is_live(), known.version) {
+        std::mem::swap(known, &mut other);
+    }
+    if other.version > known.version {
+        pending.push((key, other.version));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeMap, sync::Arc};
+
+    use rand::{Rng, SeedableRng, rngs::SmallRng};
+
+    use super::*;
+    use crate::{config::Config, model::KeySeed, schema};
+
+    const KEYS: u32 = 60_000;
+
+    fn index(budget: &Arc<Budget>) -> TableIndex {
+        let tables = schema::parse("CREATE TABLE t (id int PRIMARY KEY)").unwrap();
+        let tables = schema::map(tables, &Config::parse("", "/".as_ref()).unwrap()).unwrap();
+        TableIndex::new(tables.mirrored[0].clone(), budget)
+    }
+
+    #[test]
+    fn an_index_is_rebuilt_alike_whether_it_fits_at_first_at_last_or_never() {
+        let mut rng = SmallRng::seed_from_u64(1);
+        // Half of the keys share their prefixes with others.
+        let key = |n: u32| match KeySeed(3, 4).hash(&n.to_le_bytes()) {
+            Key(first, second) if n.is_multiple_of(2) => Key(first & 0xffc0_0000_ffff_ffff, second),
+            key => key,
+        };
+        let keys: Vec<_> = (0..KEYS).map(key).collect();
+        let entry = |n| Entry { version: Version(rng.random_range(1..9)), slot: Slot(n) };
+        let live = [LiveRows { keys: keys[..25_000].into(), entries: (0..25_000).map(entry).collect() }];
+        let tombstone = |_| (keys[rng.random_range(0..keys.len())], Version(rng.random_range(1..10)));
+        let mut tombstones: Vec<_> = (0..KEYS).map(tombstone).collect();
+        tombstones.push((keys[0], Version(99)));
+
+        let (mut wanted, mut deletes): (BTreeMap<_, _>, BTreeMap<_, _>) = Default::default();
+        for &(key, version) in &tombstones {
+            let entry = wanted.entry(key).or_insert(Entry { version, slot: Slot::TOMBSTONE });
+            entry.version = entry.version.max(version);
+        }
+        for (key, row) in live[0].pairs() {
+            let newer = wanted.insert(key, row).filter(|tombstone| tombstone.version > row.version);
+            deletes.extend(newer.map(|tombstone| (key, tombstone.version)));
+        }
+        let wanted: Vec<_> = keys.iter().map(|key| wanted.get(key).copied()).collect();
+
+        for (limit, is_foretold, spills) in
+            [(99 << 20, true, false), (1_500_000, true, true), (0, true, true), (0, false, true)]
+        {
+            let budget = Budget::new(limit, std::env::temp_dir());
+            let mut index = index(&budget);
+            index.reserve(if is_foretold { live[0].keys.len() } else { 0 });
+            index.load(&live).unwrap();
+            assert_eq!(index.loading.is_sorting, limit == 0);
+            tombstones.chunks(25_000).for_each(|file| index.load_tombstones(file).unwrap());
+            let mut pending = index.finish_loading().unwrap();
+            pending.sort();
+            assert_eq!(pending.into_iter().collect::<BTreeMap<_, _>>(), deletes);
+            assert_eq!(index.keys.get_all(&keys).unwrap(), wanted);
+            assert_eq!((index.rows, index.newest), (25_000, Version(9)));
+            assert_eq!(budget.used_bytes() == 0, spills, "sorting to disk gives the memory back");
+        }
     }
 }

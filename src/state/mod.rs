@@ -3,7 +3,9 @@
 mod index;
 mod loader;
 mod merge;
+mod sorter;
 mod spill;
+mod stored;
 
 use std::{io, sync::Arc};
 
@@ -21,6 +23,7 @@ pub struct TableIndex {
     pub newest: Version,
     /// False until loaded, and again once the sink may hold something else.
     pub is_current: bool,
+    loading: loader::Loading,
 }
 
 /// Live rows that a sink read back.
@@ -39,37 +42,19 @@ impl LiveRows {
 impl TableIndex {
     pub fn new(table: Arc<TableSchema>, budget: &Arc<Budget>) -> Self {
         let keys = Index::new(budget);
-        Self { table, keys, digest: Digest::default(), rows: 0, newest: Version(0), is_current: false }
+        Self {
+            table,
+            keys,
+            digest: Digest::default(),
+            rows: 0,
+            newest: Version(0),
+            is_current: false,
+            loading: Default::default(),
+        }
     }
 
     pub fn clear(&mut self) {
-        *self = Self::new(self.table.clone(), &self.keys.budget());
-    }
-
-    /// For a sink that cannot tell beforehand how many rows it will load.
-    pub fn load(&mut self, batches: &[LiveRows]) -> io::Result<()> {
-        self.loader(0).add(batches)
-    }
-
-    /// Adds stored tombstones, after the live rows. Returns those that are newer than a live
-    /// row: deletes that were remembered but never committed.
-    pub fn load_tombstones(&mut self, tombstones: &[(Key, Version)]) -> io::Result<Vec<(Key, Version)>> {
-        let keys: Vec<_> = tombstones.iter().map(|(key, _)| *key).collect();
-        let (mut pending, mut fresh) = (Vec::new(), Vec::new());
-        for (&(key, version), known) in tombstones.iter().zip(self.keys.get_all(&keys)?) {
-            match known {
-                Some(entry) if entry.version >= version => {}
-                Some(entry) if entry.is_live() => pending.push((key, version)),
-                _ => {
-                    self.newest = self.newest.max(version);
-                    fresh.push((key, Entry { version, slot: Slot::TOMBSTONE }));
-                }
-            }
-        }
-        // A key may have several, and the last one put stands.
-        fresh.sort_unstable_by_key(|(_, entry)| entry.version);
-        self.keys.put_all(fresh)?;
-        Ok(pending)
+        *self = Self::new(self.table.clone(), &self.keys.budget);
     }
 
     pub fn forget_tombstones(&mut self, tombstones: &[(Key, Version)]) -> io::Result<()> {

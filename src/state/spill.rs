@@ -2,21 +2,23 @@
 
 use std::{
     fs::File,
-    io::{self, BufWriter, Write},
+    hint::select_unpredictable,
+    io::{self, Write},
     os::unix::fs::FileExt,
     path::Path,
 };
 
-use super::{Entry, Slot};
-use crate::model::{Key, Version};
+use super::{
+    Entry,
+    stored::{self, Stored, is_before, prefix},
+};
+use crate::model::Key;
 
-const ENTRY_BYTES: usize = 32;
 const BLOCK_ENTRIES: usize = 16;
 const READ_BLOCKS: usize = 256;
-/// Reading through this many unwanted blocks costs less than another system call.
-const GAP_BLOCKS: usize = 2;
 
-type Stored = [u8; ENTRY_BYTES];
+/// Reading through this many unwanted blocks costs less than another system call.
+const GAP_BLOCKS: usize = 12;
 
 pub struct Run {
     file: File,
@@ -30,36 +32,42 @@ impl Run {
         self.len
     }
 
+    pub fn new(folder: &Path) -> io::Result<Self> {
+        Ok(Self { file: tempfile::tempfile_in(folder)?, len: 0, starts: Vec::new() })
+    }
+
+    /// Each key must be greater than the last.
+    pub fn append(&mut self, items: &[Stored]) -> io::Result<()> {
+        self.file.write_all(items.as_flattened())?;
+        let firsts = items.iter().skip(self.starts.len() * BLOCK_ENTRIES - self.len).step_by(BLOCK_ENTRIES);
+        let firsts = firsts.map(|item| prefix(stored::key(item)));
+        self.starts.reserve_exact(firsts.len());
+        self.starts.extend(firsts);
+        self.len += items.len();
+        Ok(())
+    }
+
     /// Writes `old` with the sorted `new` entries laid over it.
-    pub fn merge(old: Option<&Run>, new: &[(Key, Entry)], folder: &Path) -> io::Result<Run> {
-        let mut out = BufWriter::with_capacity(256 << 10, tempfile::tempfile_in(folder)?);
-        let most = old.map_or(0, Run::len) + new.len();
-        let (mut len, mut starts) = (0, Vec::with_capacity(most.div_ceil(BLOCK_ENTRIES)));
-        let mut write = |(key, entry): (Key, Entry)| {
-            if entry == Entry::ABSENT {
-                return Ok(());
-            }
-            if len % BLOCK_ENTRIES == 0 {
-                starts.push(prefix(key));
-            }
-            len += 1;
-            out.write_all(
-                [key.0, key.1, entry.version.0 as u64, entry.slot.0].map(u64::to_ne_bytes).as_flattened(),
-            )
-        };
-        let (mut new, mut buffer) = (new.iter().copied().peekable(), Vec::new());
+    pub fn merge(old: Option<&Run>, mut new: &[Stored], folder: &Path) -> io::Result<Run> {
+        let (mut run, mut buffer, mut merged) = (Run::new(folder)?, Vec::new(), Vec::new());
+        let is_present = |item: &Stored| stored::entry(item) != Entry::ABSENT;
         if let Some(old) = old {
+            run.starts.reserve_exact((old.len + new.len()).div_ceil(BLOCK_ENTRIES));
             for block in (0..old.starts.len()).step_by(READ_BLOCKS) {
-                for item in old.read(block, block + READ_BLOCKS - 1, &mut buffer)?.iter().map(decode) {
-                    while let Some(earlier) = new.next_if(|next| next.0 < item.0) {
-                        write(earlier)?;
-                    }
-                    write(new.next_if(|next| next.0 == item.0).unwrap_or(item))?;
+                let mut old = old.read(block, block + READ_BLOCKS - 1, &mut buffer)?;
+                while let (Some(a), Some(b)) = (old.first(), new.first()) {
+                    // Which comes first is a toss-up, which a branch would often get wrong.
+                    let (is_old, is_new) = (is_before(a, b), is_before(b, a));
+                    merged.extend(Some(*select_unpredictable(is_old, a, b)).filter(is_present));
+                    (old, new) = (&old[usize::from(!is_new)..], &new[usize::from(!is_old)..]);
                 }
+                merged.extend_from_slice(old);
+                run.append(&merged)?;
+                merged.clear();
             }
         }
-        new.try_for_each(&mut write)?;
-        Ok(Run { file: out.into_inner()?, len, starts })
+        merged.extend(new.iter().copied().filter(is_present));
+        run.append(&merged).map(|()| run)
     }
 
     /// Fills in `found[at]` for each `(key, at)` that is here. `wanted` is sorted by the keys' prefixes.
@@ -82,12 +90,12 @@ impl Run {
                 pair[1].0 <= pair[0].1 + GAP_BLOCKS && pair[1].1 < base + READ_BLOCKS
             };
             let end = next + 1 + blocks[next..].windows(2).take_while(near).count();
-            let stored = self.read(base, blocks[end - 1].1, &mut buffer)?;
+            let read = self.read(base, blocks[end - 1].1, &mut buffer)?;
             for (&(key, at), &(first, last)) in wanted[next..end].iter().zip(&blocks[next..end]) {
-                let range = &stored
-                    [(first - base) * BLOCK_ENTRIES..stored.len().min((last + 1 - base) * BLOCK_ENTRIES)];
-                if let Ok(n) = range.binary_search_by_key(&key, |item| decode(item).0) {
-                    found[at] = decode(&range[n]).1;
+                let range =
+                    &read[(first - base) * BLOCK_ENTRIES..read.len().min((last + 1 - base) * BLOCK_ENTRIES)];
+                if let Ok(n) = range.binary_search_by_key(&key, stored::key) {
+                    found[at] = stored::entry(&range[n]);
                 }
             }
             next = end;
@@ -103,18 +111,8 @@ impl Run {
     ) -> io::Result<&'a [Stored]> {
         let start = first_block * BLOCK_ENTRIES;
         let count = self.len.min((last_block + 1) * BLOCK_ENTRIES) - start;
-        buffer.resize(count.max(buffer.len()), [0; ENTRY_BYTES]);
-        self.file.read_exact_at(buffer[..count].as_flattened_mut(), (start * ENTRY_BYTES) as u64)?;
+        buffer.resize(count.max(buffer.len()), Stored::default());
+        self.file.read_exact_at(buffer[..count].as_flattened_mut(), (start * stored::BYTES) as u64)?;
         Ok(&buffer[..count])
     }
-}
-
-pub fn prefix(key: Key) -> u32 {
-    (key.0 >> 32) as u32
-}
-
-#[inline]
-fn decode(stored: &Stored) -> (Key, Entry) {
-    let word = |at: usize| u64::from_ne_bytes(stored.as_chunks().0[at]);
-    (Key(word(0), word(1)), Entry { version: Version(word(2) as i64), slot: Slot(word(3)) })
 }

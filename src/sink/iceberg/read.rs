@@ -21,6 +21,7 @@ use parquet::{
     errors::ParquetError,
     file::metadata::{ParquetMetaData, ParquetMetaDataReader},
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     files::Files,
@@ -49,8 +50,8 @@ pub fn groups_at_once() -> usize {
     (cpu::cores() + 1).min(8)
 }
 
-/// One future for each row group of the files, in order. Each decodes its group and runs `each`
-/// on another thread, so the caller chooses how many cores work by how many it polls.
+/// One future for each row group of the files, in order. Each decodes its group and runs `each` on
+/// another thread from when it is taken, so the caller chooses how many cores work by how many it takes.
 pub fn live_rows<T: Send + 'static>(
     files: Files,
     data: Vec<(FileId, Arc<Data>)>,
@@ -61,7 +62,11 @@ pub fn live_rows<T: Send + 'static>(
         data.into_iter().map(move |(id, data)| Group::all(files.clone(), id, data, wanted.clone()).boxed());
     let groups =
         stream::iter(opening.collect::<Vec<_>>()).buffered(4).map_ok(|groups| stream::iter(groups).map(Ok));
-    groups.try_flatten().map_ok(move |group: Group| group.read(each.clone()).boxed()).boxed()
+    let start = move |group: Group| {
+        let task = AbortOnDropHandle::new(tokio::spawn(group.read(each.clone())));
+        async { task.await? }.boxed()
+    };
+    groups.try_flatten().map_ok(start).boxed()
 }
 
 struct Group {

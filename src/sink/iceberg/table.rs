@@ -82,14 +82,12 @@ impl Table {
         table.publish(table.draft(writer), Operation::Append, builder, writer).await?;
         table.layout = Arc::new(Layout::new(&schema, table.loaded.metadata.current_schema())?);
 
-        let mut loader =
-            index.loader(table.inventory.data.values().map(|data| data.live_rows() as usize).sum());
+        index.reserve(table.inventory.data.values().map(|data| data.live_rows() as usize).sum());
         let all = table.inventory.data.clone().into_iter().collect();
         let mut groups = table.keys_of(all, writer.seed, read::groups_at_once());
         while let Some(group) = groups.try_next().await? {
-            cpu::in_place(|| loader.add(&group))?;
+            cpu::in_place(|| index.load(&group))?;
         }
-        cpu::in_place(|| loader.finish())?;
         Ok(table)
     }
 
