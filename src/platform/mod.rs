@@ -4,6 +4,7 @@ pub mod allocator;
 pub mod aws;
 pub mod cpu;
 pub mod objects;
+pub mod open_files;
 
 use std::time::Duration;
 

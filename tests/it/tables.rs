@@ -195,3 +195,29 @@ fn a_reader_that_keeps_the_catalog_open_holds_up_no_commit() {
     project.mirror(&[upsert(1, 10)]);
     assert_eq!(project.versions("t"), [(1, 10)]);
 }
+
+#[test]
+fn an_index_past_its_memory_is_exact_across_restarts_under_a_low_limit_on_open_files() {
+    let project = Project::new(TWO_TABLES, "limits.memory = '64MiB'\ncommit.interval = '1h'");
+    let history = History::new(9, 240_000, 150_000);
+    // Shuffled throughout, so the last part has changes that lose to rows and tombstones on disk.
+    let (most, rest) = history.records.split_at(history.records.len() * 9 / 10);
+    for records in [most, rest] {
+        project.feed(records);
+        let script = "ulimit -Sn 32 && exec \"$0\" run --until-caught-up";
+        let output = project
+            .program("timeout")
+            .args(["240", "sh", "-c", script, env!("CARGO_BIN_EXE_dsql-mirror")])
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+    for (table, rows) in &history.expected {
+        assert!(versions(&project.outside("rows", &format!("public.{table}"))) == *rows, "{table} differs");
+    }
+    project.set("limits.spill_folder = 'schema.sql'");
+    assert_mentions(
+        &project.exits(1, "run --until-caught-up"),
+        &["cannot keep the index", "limits.spill_folder"],
+    );
+}
