@@ -36,14 +36,14 @@ enum Name {
     Version,
     Schema,
     Table,
-    Transaction,
+    TransactionId,
     TotalRecords,
     RecordId,
     Chunked,
     ChunkId,
     Index,
     Data,
-    /// Must stay last.
+    /// Must stay last, since it sizes `Head::values`.
     Other,
 }
 
@@ -71,7 +71,7 @@ impl Name {
             "ts_ns" => Self::Version,
             "schema" => Self::Schema,
             "table" => Self::Table,
-            "txId" => Self::Transaction,
+            "txId" => Self::TransactionId,
             _ => Self::Other,
         }
     }
@@ -216,7 +216,7 @@ impl<'a> Envelope<'a> {
         let record = is_whole.then(|| hash(self.head.get(Name::RecordId)));
         Some(Mark {
             version: self.version()?,
-            transaction: hash(self.head.get(Name::Transaction)),
+            transaction: hash(self.head.get(Name::TransactionId)),
             total,
             is_chunked: !self.head.get(Name::Chunked).is_null(),
             record,

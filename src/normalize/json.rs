@@ -9,6 +9,8 @@ use std::{borrow::Cow, fmt};
 use wide::u8x16;
 
 const MAX_DEPTH: usize = 128;
+/// More than any table has columns. A record that is all tiny fields should not cost a lead for each.
+const MAX_LEADS: usize = 2048;
 
 pub type Field<'a> = (Cow<'a, str>, Value<'a>);
 pub type Object<'a> = Outline<'a, Field<'a>>;
@@ -88,8 +90,8 @@ pub fn read_object<'a>(text: &'a str, object: &mut Object<'a>) -> Result<(), Err
     Scanner::document(text, |scanner| scanner.fields(object))
 }
 
-/// An object as it was last read. The next one nearly always has the same names in the same order,
-/// and comparing its text costs far less than reading and looking up each name.
+/// An object as it was last read. The next one of its table has the same names in the same order,
+/// and comparing their text costs far less than reading and looking up each.
 pub struct Outline<'a, T> {
     leads: Vec<Lead<'a>>,
     fields: Vec<T>,
@@ -99,13 +101,13 @@ pub struct Outline<'a, T> {
 struct Lead<'a> {
     text: &'a [u8],
     start: u8x16,
-    /// A bit for each byte of `start` that is not padding.
+    /// A bit for each byte of `start` that is part of the text.
     mask: u32,
 }
 
 impl<'a> Lead<'a> {
-    fn new(text: &'a [u8]) -> Self {
-        Self { text, start: padded(text), mask: (1 << text.len().min(16)) - 1 }
+    fn new(text: &'a [u8], start: u8x16) -> Self {
+        Self { text, start, mask: (1 << text.len().min(16)) - 1 }
     }
 }
 
@@ -177,13 +179,15 @@ impl<'a> Scanner<'a> {
         }
         self.enter()?;
         for n in 0.. {
-            let start = self.at;
-            if let Some(lead) = outline.leads.get(n).filter(|lead| self.is_at(lead)) {
+            let (start, block) = (self.at, self.block());
+            if let Some(lead) = outline.leads.get(n).filter(|lead| self.is_at(lead, block)) {
                 self.at += lead.text.len();
             } else if self.has_item(n == 0, b'}')? {
                 outline.truncate(n);
                 outline.fields.push(named(self.name()?));
-                outline.leads.push(Lead::new(&self.text.as_bytes()[start..self.at]));
+                if n < MAX_LEADS {
+                    outline.leads.push(Lead::new(&self.text.as_bytes()[start..self.at], block));
+                }
             } else {
                 outline.truncate(n);
                 break;
@@ -297,8 +301,8 @@ impl<'a> Scanner<'a> {
     }
 
     #[inline(always)]
-    fn is_at(&self, lead: &Lead) -> bool {
-        self.block().simd_eq(lead.start).to_bitmask() & lead.mask == lead.mask
+    fn is_at(&self, lead: &Lead, block: u8x16) -> bool {
+        block.simd_eq(lead.start).to_bitmask() & lead.mask == lead.mask
             && (lead.text.len() <= 16 || self.text.as_bytes()[self.at..].starts_with(lead.text))
     }
 

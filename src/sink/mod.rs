@@ -33,7 +33,8 @@ pub trait Sink: Send + Sync {
     async fn check(&self, table: &TableSchema, mirror: &str) -> Result<bool>;
 
     /// Creates or extends each table, makes every earlier attempt to write to it fail from now
-    /// on, and then loads its live rows into its empty index.
+    /// on, and then loads its live rows into its empty index. The caller finishes the loading, so the
+    /// index cannot be read here.
     async fn open(&mut self, tables: Vec<&mut TableIndex>, writer: &Writer) -> Result<()>;
 
     /// Why the sink could never take this row, which then becomes a dead letter.

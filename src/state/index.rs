@@ -151,12 +151,12 @@ impl Budget {
         &self.folder
     }
 
-    pub(super) fn used_bytes(&self) -> usize {
-        self.used_bytes.load(Relaxed)
+    pub(super) fn limit_bytes(&self) -> usize {
+        self.limit_bytes
     }
 
-    fn has_room(&self, bytes: usize) -> bool {
-        self.used_bytes() + bytes <= self.limit_bytes
+    pub(super) fn has_room(&self, bytes: usize) -> bool {
+        self.used_bytes.load(Relaxed) + bytes <= self.limit_bytes
     }
 
     pub(super) fn explain(&self, error: io::Error) -> io::Error {

@@ -1,4 +1,4 @@
-//! Rebuilds a table's index from its live rows and its stored tombstones, in any order.
+//! Rebuilds a table's index from its live rows and its stored tombstones.
 //!
 //! Entries go into the hash tables while they fit. Once they do not, all are sorted straight to
 //! disk, which costs far less than filling and spilling the tables again and again.
@@ -8,19 +8,23 @@ use std::io;
 use super::{
     Budget, Entry, LiveRows, Slot, TableIndex,
     index::{PARTS, Part, for_each_part, part_of},
-    sorter::{Buckets, Sorter},
+    sorter::{self, Buckets, Sorter},
     spill::Run,
-    stored,
+    stored::{self, Stored},
 };
 use crate::model::{Key, Version};
 
 /// Tombstones that are newer than a live row: deletes that were remembered but never committed.
 type Pending = Vec<(Key, Version)>;
 
+type Step = fn(&mut PartLoad, &mut Part, &Budget) -> io::Result<()>;
+
 #[derive(Default)]
 pub struct Loading {
     parts: [PartLoad; PARTS],
     entries: usize,
+    /// How many entries were left when repeats were last dropped.
+    distinct: usize,
     is_sorting: bool,
 }
 
@@ -50,7 +54,15 @@ impl TableIndex {
     pub fn load_tombstones(&mut self, tombstones: &[(Key, Version)]) -> io::Result<()> {
         let entries =
             tombstones.iter().map(|&(key, version)| (key, Entry { version, slot: Slot::TOMBSTONE }));
-        self.add(entries, tombstones.len())
+        self.add(entries, tombstones.len())?;
+        // A key may have been stored any number of times, and local disk should not have to hold them all.
+        let distinct = self.loading.distinct.max(self.rows as usize);
+        if self.loading.is_sorting && self.loading.entries > 3 * distinct {
+            self.sort_each_load(PartLoad::drop_repeats)?;
+            let left = self.loading.parts.iter().flat_map(|load| &load.sorter).map(Sorter::len).sum();
+            (self.loading.entries, self.loading.distinct) = (left, left);
+        }
+        Ok(())
     }
 
     fn add(&mut self, entries: impl Iterator<Item = (Key, Entry)>, count: usize) -> io::Result<()> {
@@ -59,28 +71,32 @@ impl TableIndex {
         entries.for_each(|item| parts[part_of(item.0)].items.push(item));
         self.loading.entries += count;
         if !self.loading.is_sorting {
-            self.for_each_load(count, PartLoad::absorb)?;
+            self.for_each_load(count, PARTS, PartLoad::absorb)?;
             self.loading.is_sorting = self.loading.parts.iter().any(|load| !load.items.is_empty());
         }
-        if self.loading.is_sorting { self.for_each_load(count, PartLoad::stage) } else { Ok(()) }
+        if self.loading.is_sorting { self.for_each_load(count, PARTS, PartLoad::stage) } else { Ok(()) }
     }
 
     /// Until this is called, the index may lack any of what was loaded.
     pub fn finish_loading(&mut self) -> io::Result<Pending> {
-        self.for_each_load(self.loading.entries, PartLoad::finish)?;
+        self.sort_each_load(PartLoad::finish)?;
         let parts = std::mem::take(&mut self.loading).parts;
         self.newest = parts.iter().map(|load| load.newest).fold(self.newest, Version::max);
         Ok(parts.into_iter().flat_map(|load| load.pending).collect())
     }
 
-    fn for_each_load(
-        &mut self,
-        keys: usize,
-        each: fn(&mut PartLoad, &mut Part, &Budget) -> io::Result<()>,
-    ) -> io::Result<()> {
+    /// Sorts no more parts at once than the budget allows, however many cores there are.
+    fn sort_each_load(&mut self, each: Step) -> io::Result<()> {
+        let entries = self.loading.entries;
+        let at_once = self.keys.budget.limit_bytes() / sorter::working_bytes(entries).max(1);
+        self.for_each_load(entries, at_once.max(1), each)
+    }
+
+    fn for_each_load(&mut self, keys: usize, at_once: usize, each: Step) -> io::Result<()> {
         let mut work: Vec<_> = self.loading.parts.iter_mut().zip(&mut self.keys.parts).collect();
         let budget = &*self.keys.budget;
-        for_each_part(&mut work, keys, |(load, part)| each(load, part, budget))
+        work.chunks_mut(at_once)
+            .try_for_each(|work| for_each_part(work, keys, |(load, part)| each(load, part, budget)))
             .map_err(|error| budget.explain(error))
     }
 }
@@ -105,6 +121,15 @@ impl PartLoad {
         self.sorter.insert(sorter).add(std::mem::take(&mut self.items))
     }
 
+    fn drop_repeats(&mut self, _: &mut Part, budget: &Budget) -> io::Result<()> {
+        let Some(old) = self.sorter.take() else { return Ok(()) };
+        let new = self.sorter.insert(Sorter::new(budget.folder())?);
+        old.finish(|items| {
+            combine_repeats(items, &mut self.pending);
+            new.add_segments(std::slice::from_ref(items))
+        })
+    }
+
     fn finish(&mut self, part: &mut Part, budget: &Budget) -> io::Result<()> {
         let Some(sorter) = self.sorter.take() else {
             self.newest = part.recent.iter().map(|(_, entry)| entry.version).fold(self.newest, Version::max);
@@ -112,20 +137,24 @@ impl PartLoad {
         };
         let run = part.spilled.insert(Run::new(budget.folder())?);
         sorter.finish(|items| {
-            items.dedup_by(|other, kept| {
-                let (key, mut entry) = (stored::key(kept), stored::entry(kept));
-                let is_same = stored::key(other) == key;
-                if is_same {
-                    combine(key, &mut entry, stored::entry(other), &mut self.pending);
-                    *kept = stored::encode((key, entry));
-                }
-                is_same
-            });
+            combine_repeats(items, &mut self.pending);
             self.newest =
                 items.iter().map(|item| stored::entry(item).version).fold(self.newest, Version::max);
             run.append(items)
         })
     }
+}
+
+fn combine_repeats(sorted: &mut Vec<Stored>, pending: &mut Pending) {
+    sorted.dedup_by(|other, kept| {
+        let (key, mut entry) = (stored::key(kept), stored::entry(kept));
+        let is_same = stored::key(other) == key;
+        if is_same {
+            combine(key, &mut entry, stored::entry(other), pending);
+            *kept = stored::encode((key, entry));
+        }
+        is_same
+    });
 }
 
 /// A live row stands until its delete is committed; among tombstones the newest does.
@@ -195,7 +224,21 @@ mod tests {
             assert_eq!(pending.into_iter().collect::<BTreeMap<_, _>>(), deletes);
             assert_eq!(index.keys.get_all(&keys).unwrap(), wanted);
             assert_eq!((index.rows, index.newest), (25_000, Version(9)));
-            assert_eq!(budget.used_bytes() == 0, spills, "sorting to disk gives the memory back");
+            assert_eq!(budget.has_room(limit), spills, "sorting to disk gives the memory back");
         }
+    }
+
+    #[test]
+    fn local_disk_holds_a_few_entries_for_each_key_however_often_it_was_stored() {
+        let keys: Vec<_> = (0..KEYS / 3).map(|n| KeySeed(3, 4).hash(&n.to_le_bytes())).collect();
+        let mut index = index(&Budget::new(0, std::env::temp_dir()));
+        for version in [3, 12, 5, 1, 2, 4, 6, 7, 8, 9, 10, 11].map(Version) {
+            index.load_tombstones(&keys.iter().map(|&key| (key, version)).collect::<Vec<_>>()).unwrap();
+            let on_disk = index.loading.parts.iter().flat_map(|load| &load.sorter).map(Sorter::len);
+            assert!((keys.len()..4 * keys.len()).contains(&on_disk.sum()));
+        }
+        assert_eq!(index.finish_loading().unwrap(), []);
+        let newest = Some(Entry { version: Version(12), slot: Slot::TOMBSTONE });
+        assert_eq!(index.keys.get_all(&keys).unwrap(), vec![newest; keys.len()]);
     }
 }

@@ -4,8 +4,7 @@
 
 use std::{
     fs::File,
-    io::{self, Write},
-    ops::Range,
+    io::{self, BufWriter, Write},
     os::unix::fs::FileExt,
     path::Path,
 };
@@ -18,6 +17,18 @@ use super::{
 use crate::model::Key;
 
 const BUCKETS: usize = 256 / PARTS;
+const WRITE_BYTES: usize = 256 << 10;
+
+/// The memory that one part needs while it is sorted, in an index of this many entries.
+pub fn working_bytes(entries: usize) -> usize {
+    // A bucket as read, as sorted, and its order.
+    entries / (PARTS * BUCKETS) * (2 * stored::BYTES + 16)
+}
+
+#[inline]
+fn bucket_of(key: Key) -> usize {
+    (key.0 >> 56) as usize % BUCKETS
+}
 
 /// Entries of one part, by their keys' first byte.
 #[derive(Default)]
@@ -31,7 +42,7 @@ impl Buckets {
 
     #[inline]
     pub fn push(&mut self, item: (Key, Entry)) {
-        self.0[(item.0.0 >> 56) as usize % BUCKETS].push(stored::encode(item));
+        self.0[bucket_of(item.0)].push(stored::encode(item));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -43,39 +54,68 @@ impl Buckets {
     }
 }
 
+/// Each bucket is a chain of segments in one file, so memory does not grow with their number.
 pub struct Sorter {
     file: File,
     len: usize,
-    /// For each call of `add`, where each bucket's entries are in the file.
-    segments: Vec<[Range<usize>; BUCKETS]>,
+    last: [Segment; BUCKETS],
+}
+
+/// Some entries of a bucket. In the file, the segment before this one is named after them.
+#[derive(Clone, Copy, Default)]
+struct Segment {
+    start: usize,
+    len: usize,
+}
+
+impl Segment {
+    fn encode(self) -> Stored {
+        stored::encode((Key(self.start as u64, self.len as u64), Entry::ABSENT))
+    }
+
+    fn decode(link: &Stored) -> Self {
+        let Key(start, len) = stored::key(link);
+        Self { start: start as usize, len: len as usize }
+    }
 }
 
 impl Sorter {
     pub fn new(folder: &Path) -> io::Result<Self> {
-        Ok(Self { file: tempfile::tempfile_in(folder)?, len: 0, segments: Vec::new() })
+        Ok(Self { file: tempfile::tempfile_in(folder)?, len: 0, last: Default::default() })
     }
 
-    /// Each call costs a read for each bucket later, so it should bring many entries.
+    /// Entries and links.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
     pub fn add(&mut self, Buckets(buckets): Buckets) -> io::Result<()> {
-        self.file.write_all(buckets.concat().as_flattened())?;
-        self.segments.push(buckets.map(|bucket| {
-            self.len += bucket.len();
-            self.len - bucket.len()..self.len
-        }));
-        Ok(())
+        self.add_segments(&buckets)
+    }
+
+    /// All the entries of a segment must belong to one bucket.
+    pub fn add_segments(&mut self, segments: &[Vec<Stored>]) -> io::Result<()> {
+        let mut file = BufWriter::with_capacity(WRITE_BYTES, &self.file);
+        for items in segments.iter().filter(|items| !items.is_empty()) {
+            let last = &mut self.last[bucket_of(stored::key(&items[0]))];
+            file.write_all(items.as_flattened())?;
+            file.write_all(&last.encode())?;
+            *last = Segment { start: self.len, len: items.len() };
+            self.len += items.len() + 1;
+        }
+        file.flush()
     }
 
     /// Hands over every entry in key order, a bucket at a time.
     pub fn finish(self, mut each: impl FnMut(&mut Vec<Stored>) -> io::Result<()>) -> io::Result<()> {
         let (mut read, mut sorted) = (Vec::new(), Vec::new());
-        for bucket in 0..BUCKETS {
+        for mut segment in self.last {
             let mut filled = 0;
-            for range in self.segments.iter().map(|segment| &segment[bucket]) {
-                let end = filled + range.len();
-                read.resize(end.max(read.len()), Stored::default());
-                let offset = range.start * stored::BYTES;
-                self.file.read_exact_at(read[filled..end].as_flattened_mut(), offset as u64)?;
-                filled = end;
+            while segment.len > 0 {
+                let (link, offset) = (filled + segment.len, segment.start * stored::BYTES);
+                read.resize(read.len().max(link + 1), Stored::default());
+                self.file.read_exact_at(read[filled..=link].as_flattened_mut(), offset as u64)?;
+                (filled, segment) = (link, Segment::decode(&read[link]));
             }
             stored::sort(&read[..filled], &mut sorted);
             each(&mut sorted)?;
