@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use arrow_array::{
-    Array, BooleanArray, LargeBinaryArray, StringArray,
+    Array, BooleanArray, LargeBinaryArray, StringArray, StringViewArray,
     cast::AsArray,
     types::{
         Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType,
@@ -55,7 +55,7 @@ pub fn decimal_text(unscaled: i128, scale: u8) -> String {
     format!("{}{whole}{}{fraction}", if unscaled < 0 { "-" } else { "" }, if scale > 0 { "." } else { "" })
 }
 
-/// A column of one of the types in [`super::Kind::data_type`].
+/// A column of one of the types in [`super::Kind::data_type`], or of text views.
 pub struct Cells<'a> {
     values: Values<'a>,
     nulls: Option<&'a NullBuffer>,
@@ -70,6 +70,7 @@ enum Values<'a> {
     Bool(&'a BooleanArray),
     Bytes(&'a LargeBinaryArray),
     Text(&'a StringArray),
+    TextView(&'a StringViewArray),
 }
 
 impl<'a> Cells<'a> {
@@ -86,6 +87,7 @@ impl<'a> Cells<'a> {
             DataType::Decimal128(..) => Values::Decimal(array.as_primitive::<Decimal128Type>().values()),
             DataType::Boolean => Values::Bool(array.as_boolean()),
             DataType::LargeBinary => Values::Bytes(array.as_binary()),
+            DataType::Utf8View => Values::TextView(array.as_string_view()),
             _ => Values::Text(array.as_string()),
         };
         Self { values, nulls: array.nulls() }
@@ -109,6 +111,7 @@ impl<'a> Cells<'a> {
             Values::Bool(v) => Cell::Bool(v.value(row)),
             Values::Bytes(v) => Cell::Bytes(v.value(row).into()),
             Values::Text(v) => Cell::Text(v.value(row).into()),
+            Values::TextView(v) => Cell::Text(v.value(row).into()),
         }
     }
 }

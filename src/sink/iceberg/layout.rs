@@ -15,7 +15,7 @@ use iceberg::{
 
 use super::{
     catalog::{Loaded, NewTable},
-    read::Wanted,
+    read::{self, Wanted},
 };
 use crate::{
     model::{Column, Kind, RESCUED_COLUMN, Stop, TableSchema, VERSION_COLUMN},
@@ -50,7 +50,7 @@ impl Layout {
             all: Wanted { ids, arrow: Arc::new(schema_to_arrow_schema(schema)?) },
             key: Wanted {
                 ids: key.iter().map(|&at| ours.ids[at]).collect(),
-                arrow: Arc::new(ours.arrow.project(&key)?),
+                arrow: read::with_text_views(&ours.arrow.project(&key)?),
             },
         })
     }

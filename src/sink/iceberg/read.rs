@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use anyhow::{Context, Result};
 use arrow_array::{BooleanArray, RecordBatch, new_null_array};
-use arrow_schema::SchemaRef;
+use arrow_schema::{DataType, Schema, SchemaRef};
 use bytes::Bytes;
 use futures::{
     FutureExt, StreamExt, TryFutureExt, TryStreamExt,
@@ -84,7 +84,11 @@ impl Group {
         let size = data.entry.file.file_size_in_bytes();
         let mut source = Source { store: files.store.clone(), path: files.path(data.path())?, size };
         let metadata = ArrowReaderMetadata::load_async(&mut source, options()).await;
-        let metadata = metadata.with_context(|| format!("cannot read {}", data.path()))?;
+        let mut metadata = metadata.with_context(|| format!("cannot read {}", data.path()))?;
+        if wanted.arrow.fields().iter().any(|field| *field.data_type() == DataType::Utf8View) {
+            let options = options().with_schema(with_text_views(metadata.schema()));
+            metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options)?;
+        }
         let mut next_row = 0;
         let groups = metadata.metadata().row_groups().iter().enumerate().map(|(number, group)| {
             let first_row = next_row;
@@ -139,6 +143,15 @@ impl Group {
         })
         .await
     }
+}
+
+/// Text that is only looked at need not be copied out of its page.
+pub fn with_text_views(schema: &Schema) -> SchemaRef {
+    let fields = schema.fields().iter().map(|field| match field.data_type() {
+        DataType::Utf8 => Arc::new(field.as_ref().clone().with_data_type(DataType::Utf8View)),
+        _ => field.clone(),
+    });
+    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
 }
 
 /// Another writer's hints could ask for types that the rest of the mirror does not use.
