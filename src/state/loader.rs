@@ -9,7 +9,6 @@ use super::{
     Budget, Entry, LiveRows, Slot, TableIndex,
     index::{PARTS, Part, for_each_part, part_of},
     sorter::{self, Buckets, Sorter},
-    spill::Run,
     stored::{self, Stored},
 };
 use crate::model::{Key, Version};
@@ -121,27 +120,22 @@ impl PartLoad {
         self.sorter.insert(sorter).add(std::mem::take(&mut self.items))
     }
 
-    fn drop_repeats(&mut self, _: &mut Part, budget: &Budget) -> io::Result<()> {
-        let Some(old) = self.sorter.take() else { return Ok(()) };
-        let new = self.sorter.insert(Sorter::new(budget.folder())?);
-        old.finish(|items| {
-            combine_repeats(items, &mut self.pending);
-            new.add_segments(std::slice::from_ref(items))
-        })
+    fn drop_repeats(&mut self, _: &mut Part, _: &Budget) -> io::Result<()> {
+        let Some(sorter) = &mut self.sorter else { return Ok(()) };
+        sorter.thin(|items| combine_repeats(items, &mut self.pending))
     }
 
-    fn finish(&mut self, part: &mut Part, budget: &Budget) -> io::Result<()> {
+    fn finish(&mut self, part: &mut Part, _: &Budget) -> io::Result<()> {
         let Some(sorter) = self.sorter.take() else {
             self.newest = part.recent.iter().map(|(_, entry)| entry.version).fold(self.newest, Version::max);
             return Ok(());
         };
-        let run = part.spilled.insert(Run::new(budget.folder())?);
-        sorter.finish(|items| {
+        part.spilled = Some(sorter.finish(|items| {
             combine_repeats(items, &mut self.pending);
             self.newest =
                 items.iter().map(|item| stored::entry(item).version).fold(self.newest, Version::max);
-            run.append(items)
-        })
+        })?);
+        Ok(())
     }
 }
 

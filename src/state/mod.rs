@@ -3,6 +3,7 @@
 mod index;
 mod loader;
 mod merge;
+mod scratch;
 mod sorter;
 mod spill;
 mod stored;

@@ -1,23 +1,19 @@
-//! Sorts the entries of one part of an index on local disk, with one write and one read of each.
+//! Sorts the entries of one part of an index on local disk, in the space that they already take.
 //!
 //! Keys are spread evenly, so their first byte cuts them into buckets that fit in memory.
 
-use std::{
-    fs::File,
-    io::{self, BufWriter, Write},
-    os::unix::fs::FileExt,
-    path::Path,
-};
+use std::{io, path::Path};
 
 use super::{
     Entry,
     index::PARTS,
+    scratch::{List, Scratch},
+    spill::Run,
     stored::{self, Stored},
 };
 use crate::model::Key;
 
 const BUCKETS: usize = 256 / PARTS;
-const WRITE_BYTES: usize = 256 << 10;
 
 /// The memory that one part needs while it is sorted, in an index of this many entries.
 pub fn working_bytes(entries: usize) -> usize {
@@ -54,72 +50,56 @@ impl Buckets {
     }
 }
 
-/// Each bucket is a chain of segments in one file, so memory does not grow with their number.
 pub struct Sorter {
-    file: File,
-    len: usize,
-    last: [Segment; BUCKETS],
-}
-
-/// Some entries of a bucket. In the file, the segment before this one is named after them.
-#[derive(Clone, Copy, Default)]
-struct Segment {
-    start: usize,
-    len: usize,
-}
-
-impl Segment {
-    fn encode(self) -> Stored {
-        stored::encode((Key(self.start as u64, self.len as u64), Entry::ABSENT))
-    }
-
-    fn decode(link: &Stored) -> Self {
-        let Key(start, len) = stored::key(link);
-        Self { start: start as usize, len: len as usize }
-    }
+    scratch: Scratch,
+    buckets: [List; BUCKETS],
 }
 
 impl Sorter {
     pub fn new(folder: &Path) -> io::Result<Self> {
-        Ok(Self { file: tempfile::tempfile_in(folder)?, len: 0, last: Default::default() })
+        Ok(Self { scratch: Scratch::new(folder)?, buckets: Default::default() })
     }
 
-    /// Entries and links.
     pub fn len(&self) -> usize {
-        self.len
+        self.buckets.iter().map(List::len).sum()
     }
 
     pub fn add(&mut self, Buckets(buckets): Buckets) -> io::Result<()> {
-        self.add_segments(&buckets)
+        self.buckets.iter_mut().zip(buckets).try_for_each(|(list, items)| self.scratch.append(list, &items))
     }
 
-    /// All the entries of a segment must belong to one bucket.
-    pub fn add_segments(&mut self, segments: &[Vec<Stored>]) -> io::Result<()> {
-        let mut file = BufWriter::with_capacity(WRITE_BYTES, &self.file);
-        for items in segments.iter().filter(|items| !items.is_empty()) {
-            let last = &mut self.last[bucket_of(stored::key(&items[0]))];
-            file.write_all(items.as_flattened())?;
-            file.write_all(&last.encode())?;
-            *last = Segment { start: self.len, len: items.len() };
-            self.len += items.len() + 1;
-        }
-        file.flush()
+    /// Keeps what `thin` leaves of each bucket, which it gets in key order.
+    pub fn thin(&mut self, mut thin: impl FnMut(&mut Vec<Stored>)) -> io::Result<()> {
+        let mut buffers = Buffers::default();
+        self.buckets.iter_mut().try_for_each(|list| {
+            let items = buffers.take_sorted(&mut self.scratch, std::mem::take(list))?;
+            thin(items);
+            self.scratch.append(list, items)
+        })
     }
 
-    /// Hands over every entry in key order, a bucket at a time.
-    pub fn finish(self, mut each: impl FnMut(&mut Vec<Stored>) -> io::Result<()>) -> io::Result<()> {
-        let (mut read, mut sorted) = (Vec::new(), Vec::new());
-        for mut segment in self.last {
-            let mut filled = 0;
-            while segment.len > 0 {
-                let (link, offset) = (filled + segment.len, segment.start * stored::BYTES);
-                read.resize(read.len().max(link + 1), Stored::default());
-                self.file.read_exact_at(read[filled..=link].as_flattened_mut(), offset as u64)?;
-                (filled, segment) = (link, Segment::decode(&read[link]));
-            }
-            stored::sort(&read[..filled], &mut sorted);
-            each(&mut sorted)?;
+    /// `thin` must leave one entry for each key.
+    pub fn finish(self, mut thin: impl FnMut(&mut Vec<Stored>)) -> io::Result<Run> {
+        let (mut run, mut buffers) = (Run::new(self.scratch), Buffers::default());
+        for list in self.buckets {
+            let items = buffers.take_sorted(run.scratch(), list)?;
+            thin(items);
+            run.append(items)?;
         }
-        Ok(())
+        Ok(run)
+    }
+}
+
+#[derive(Default)]
+struct Buffers {
+    read: Vec<Stored>,
+    sorted: Vec<Stored>,
+}
+
+impl Buffers {
+    fn take_sorted(&mut self, scratch: &mut Scratch, list: List) -> io::Result<&mut Vec<Stored>> {
+        stored::sort(scratch.read(&list, 0..list.len(), &mut self.read)?, &mut self.sorted);
+        scratch.release(list);
+        Ok(&mut self.sorted)
     }
 }

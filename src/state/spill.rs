@@ -1,15 +1,10 @@
-//! Index entries in key order, in a file that has no name and so cannot outlive the process.
+//! Index entries in key order on local disk.
 
-use std::{
-    fs::File,
-    hint::select_unpredictable,
-    io::{self, Write},
-    os::unix::fs::FileExt,
-    path::Path,
-};
+use std::{hint::select_unpredictable, io, path::Path};
 
 use super::{
     Entry,
+    scratch::{List, Scratch},
     stored::{self, Stored, is_before, prefix},
 };
 use crate::model::Key;
@@ -21,38 +16,40 @@ const READ_BLOCKS: usize = 256;
 const GAP_BLOCKS: usize = 12;
 
 pub struct Run {
-    file: File,
-    len: usize,
+    scratch: Scratch,
+    list: List,
     /// The prefix of each block's first key.
     starts: Vec<u32>,
 }
 
 impl Run {
     pub fn len(&self) -> usize {
-        self.len
+        self.list.len()
     }
 
-    pub fn new(folder: &Path) -> io::Result<Self> {
-        Ok(Self { file: tempfile::tempfile_in(folder)?, len: 0, starts: Vec::new() })
+    pub fn new(scratch: Scratch) -> Self {
+        Self { scratch, list: List::default(), starts: Vec::new() }
+    }
+
+    pub fn scratch(&mut self) -> &mut Scratch {
+        &mut self.scratch
     }
 
     /// Each key must be greater than the last.
     pub fn append(&mut self, items: &[Stored]) -> io::Result<()> {
-        self.file.write_all(items.as_flattened())?;
-        let firsts = items.iter().skip(self.starts.len() * BLOCK_ENTRIES - self.len).step_by(BLOCK_ENTRIES);
+        let firsts = items.iter().skip(self.starts.len() * BLOCK_ENTRIES - self.len()).step_by(BLOCK_ENTRIES);
         let firsts = firsts.map(|item| prefix(stored::key(item)));
         self.starts.reserve_exact(firsts.len());
         self.starts.extend(firsts);
-        self.len += items.len();
-        Ok(())
+        self.scratch.append(&mut self.list, items)
     }
 
     /// Writes `old` with the sorted `new` entries laid over it.
     pub fn merge(old: Option<&Run>, mut new: &[Stored], folder: &Path) -> io::Result<Run> {
-        let (mut run, mut buffer, mut merged) = (Run::new(folder)?, Vec::new(), Vec::new());
+        let (mut run, mut buffer, mut merged) = (Run::new(Scratch::new(folder)?), Vec::new(), Vec::new());
         let is_present = |item: &Stored| stored::entry(item) != Entry::ABSENT;
         if let Some(old) = old {
-            run.starts.reserve_exact((old.len + new.len()).div_ceil(BLOCK_ENTRIES));
+            run.starts.reserve_exact((old.len() + new.len()).div_ceil(BLOCK_ENTRIES));
             for block in (0..old.starts.len()).step_by(READ_BLOCKS) {
                 let mut old = old.read(block, block + READ_BLOCKS - 1, &mut buffer)?;
                 while let (Some(a), Some(b)) = (old.first(), new.first()) {
@@ -109,10 +106,7 @@ impl Run {
         last_block: usize,
         buffer: &'a mut Vec<Stored>,
     ) -> io::Result<&'a [Stored]> {
-        let start = first_block * BLOCK_ENTRIES;
-        let count = self.len.min((last_block + 1) * BLOCK_ENTRIES) - start;
-        buffer.resize(count.max(buffer.len()), Stored::default());
-        self.file.read_exact_at(buffer[..count].as_flattened_mut(), (start * stored::BYTES) as u64)?;
-        Ok(&buffer[..count])
+        let end = self.len().min((last_block + 1) * BLOCK_ENTRIES);
+        self.scratch.read(&self.list, first_block * BLOCK_ENTRIES..end, buffer)
     }
 }

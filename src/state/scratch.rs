@@ -1,0 +1,97 @@
+//! Lists of index entries that share a file. It has no name, and so cannot outlive the process.
+//!
+//! A list is made of chunks, and a chunk that one list gives up serves the next. Writing over pages
+//! that the kernel already holds costs far less than having it find new ones.
+
+use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, path::Path};
+
+use super::stored::{self, Stored};
+
+/// Small in unit tests, so that their lists cross chunks.
+const CHUNK_ENTRIES: usize = if cfg!(test) { 100 } else { 8192 };
+
+pub struct Scratch {
+    file: File,
+    chunks: u32,
+    free: Vec<u32>,
+}
+
+#[derive(Default)]
+pub struct List {
+    chunks: Vec<u32>,
+    len: usize,
+}
+
+impl List {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// For `count` entries from `start`: each piece's offset in the file, and which of them it holds.
+    fn pieces(&self, start: usize, count: usize) -> impl Iterator<Item = (u64, Range<usize>)> {
+        let end = start + count;
+        (start / CHUNK_ENTRIES..end.div_ceil(CHUNK_ENTRIES)).map(move |n| {
+            let (from, to) = (start.max(n * CHUNK_ENTRIES), end.min((n + 1) * CHUNK_ENTRIES));
+            let place = self.chunks[n] as usize * CHUNK_ENTRIES + from % CHUNK_ENTRIES;
+            ((place * stored::BYTES) as u64, from - start..to - start)
+        })
+    }
+}
+
+impl Scratch {
+    pub fn new(folder: &Path) -> io::Result<Self> {
+        Ok(Self { file: tempfile::tempfile_in(folder)?, chunks: 0, free: Vec::new() })
+    }
+
+    pub fn append(&mut self, list: &mut List, items: &[Stored]) -> io::Result<()> {
+        while list.chunks.len() * CHUNK_ENTRIES < list.len + items.len() {
+            let chunk = self.free.pop().unwrap_or(self.chunks);
+            self.chunks = self.chunks.max(chunk + 1);
+            list.chunks.push(chunk);
+        }
+        for (offset, range) in list.pieces(list.len, items.len()) {
+            self.file.write_all_at(items[range].as_flattened(), offset)?;
+        }
+        list.len += items.len();
+        Ok(())
+    }
+
+    pub fn read<'a>(
+        &self,
+        list: &List,
+        range: Range<usize>,
+        buffer: &'a mut Vec<Stored>,
+    ) -> io::Result<&'a [Stored]> {
+        buffer.resize(range.len().max(buffer.len()), Stored::default());
+        for (offset, range) in list.pieces(range.start, range.len()) {
+            self.file.read_exact_at(buffer[range].as_flattened_mut(), offset)?;
+        }
+        Ok(&buffer[..range.len()])
+    }
+
+    pub fn release(&mut self, list: List) {
+        self.free.extend(list.chunks.into_iter().rev());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_takes_the_space_that_another_gave_up_and_spares_the_rest() {
+        let items: Vec<Stored> = (0..250).map(|n| [n; stored::BYTES]).collect();
+        let (mut scratch, mut buffer) = (Scratch::new(&std::env::temp_dir()).unwrap(), Vec::new());
+        let [mut kept, mut released, mut new] = [(); 3].map(|()| List::default());
+        for some in items.chunks(70) {
+            scratch.append(&mut released, some).unwrap();
+            scratch.append(&mut kept, some).unwrap();
+        }
+        let size = scratch.file.metadata().unwrap().len();
+        scratch.release(released);
+        scratch.append(&mut new, &items[9..]).unwrap();
+        assert_eq!(scratch.file.metadata().unwrap().len(), size);
+        assert_eq!(scratch.read(&kept, 0..250, &mut buffer).unwrap(), items);
+        assert_eq!(scratch.read(&new, 95..241, &mut buffer).unwrap(), &items[104..]);
+    }
+}
