@@ -62,7 +62,7 @@ impl Digest {
 mod tests {
     use std::sync::Arc;
 
-    use arrow_array::{Float64Array, StringArray};
+    use arrow_array::{Float64Array, StringArray, StringViewArray};
 
     use super::*;
 
@@ -72,6 +72,14 @@ mod tests {
         let b: ArrayRef = Arc::new(StringArray::from(vec!["c", "bc", "c", "b,c"]));
         let keys: std::collections::BTreeSet<_> = KeySeed(1, 2).keys([&a, &b]).into_iter().collect();
         assert_eq!(keys.len(), 4);
+    }
+
+    #[test]
+    fn text_is_the_same_key_when_it_is_read_as_a_view() {
+        let texts = vec!["", "größe", "too long to lie inside its view"];
+        let plain: ArrayRef = Arc::new(StringArray::from(texts.clone()));
+        let views: ArrayRef = Arc::new(StringViewArray::from(texts));
+        assert_eq!(KeySeed(1, 2).keys([&views]), KeySeed(1, 2).keys([&plain]));
     }
 
     #[test]

@@ -90,8 +90,8 @@ pub fn read_object<'a>(text: &'a str, object: &mut Object<'a>) -> Result<(), Err
     Scanner::document(text, |scanner| scanner.fields(object))
 }
 
-/// An object as it was last read. The next one of its table has the same names in the same order,
-/// and comparing their text costs far less than reading and looking up each.
+/// An object as it was last read. The next one mostly has the same names in the same order, and
+/// comparing their text costs far less than reading and looking up each.
 pub struct Outline<'a, T> {
     leads: Vec<Lead<'a>>,
     fields: Vec<T>,

@@ -216,3 +216,18 @@ proptest! {
         prop_assert_eq!(outcomes(&[normalizer.parse("test", &page, Origin::Stream)]), outcomes(&alone));
     }
 }
+
+#[test]
+fn an_object_with_more_fields_than_an_outline_foresees_is_read_again_whole() {
+    let fields = |value: u8| (0..3000).map(|n| format!("\"f{n}\":{value}")).collect::<Vec<_>>().join(",");
+    let (texts, mut object) = ([1, 2].map(|value| format!("{{{}}}", fields(value))), Object::default());
+    texts.iter().for_each(|text| read_object(text, &mut object).unwrap());
+    assert_eq!(object.fields().len(), 3000);
+    assert!(
+        object
+            .fields()
+            .iter()
+            .zip(0..)
+            .all(|((name, value), n)| *name == format!("f{n}") && value.raw == "2")
+    );
+}

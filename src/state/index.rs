@@ -151,8 +151,8 @@ impl Budget {
         &self.folder
     }
 
-    pub(super) fn limit_bytes(&self) -> usize {
-        self.limit_bytes
+    pub(super) fn free_bytes(&self) -> usize {
+        self.limit_bytes.saturating_sub(self.used_bytes.load(Relaxed))
     }
 
     pub(super) fn has_room(&self, bytes: usize) -> bool {

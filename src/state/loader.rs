@@ -87,7 +87,7 @@ impl TableIndex {
     /// Sorts no more parts at once than the budget allows, however many cores there are.
     fn sort_each_load(&mut self, each: Step) -> io::Result<()> {
         let entries = self.loading.entries;
-        let at_once = self.keys.budget.limit_bytes() / sorter::working_bytes(entries).max(1);
+        let at_once = self.keys.budget.free_bytes() / sorter::working_bytes(entries).max(1);
         self.for_each_load(entries, at_once.max(1), each)
     }
 

@@ -7,8 +7,7 @@ use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, path::Path};
 
 use super::stored::{self, Stored};
 
-/// Small in unit tests, so that their lists cross chunks.
-const CHUNK_ENTRIES: usize = if cfg!(test) { 100 } else { 8192 };
+const CHUNK_ENTRIES: usize = 8192;
 
 pub struct Scratch {
     file: File,
@@ -77,13 +76,14 @@ impl Scratch {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{model::Key, state::Entry};
 
     #[test]
     fn a_list_takes_the_space_that_another_gave_up_and_spares_the_rest() {
-        let items: Vec<Stored> = (0..250).map(|n| [n; stored::BYTES]).collect();
+        let items: Vec<Stored> = (0..20_000).map(|n| stored::encode((Key(n, 0), Entry::ABSENT))).collect();
         let (mut scratch, mut buffer) = (Scratch::new(&std::env::temp_dir()).unwrap(), Vec::new());
         let [mut kept, mut released, mut new] = [(); 3].map(|()| List::default());
-        for some in items.chunks(70) {
+        for some in items.chunks(7000) {
             scratch.append(&mut released, some).unwrap();
             scratch.append(&mut kept, some).unwrap();
         }
@@ -91,7 +91,7 @@ mod tests {
         scratch.release(released);
         scratch.append(&mut new, &items[9..]).unwrap();
         assert_eq!(scratch.file.metadata().unwrap().len(), size);
-        assert_eq!(scratch.read(&kept, 0..250, &mut buffer).unwrap(), items);
-        assert_eq!(scratch.read(&new, 95..241, &mut buffer).unwrap(), &items[104..]);
+        assert!(scratch.read(&kept, 0..20_000, &mut buffer).unwrap() == items);
+        assert!(scratch.read(&new, 8000..19_991, &mut buffer).unwrap() == &items[8009..]);
     }
 }

@@ -83,12 +83,8 @@ impl Group {
     async fn all(files: Files, file: FileId, data: Arc<Data>, wanted: Wanted) -> Result<Vec<Self>> {
         let size = data.entry.file.file_size_in_bytes();
         let mut source = Source { store: files.store.clone(), path: files.path(data.path())?, size };
-        let metadata = ArrowReaderMetadata::load_async(&mut source, options()).await;
-        let mut metadata = metadata.with_context(|| format!("cannot read {}", data.path()))?;
-        if wanted.arrow.fields().iter().any(|field| *field.data_type() == DataType::Utf8View) {
-            let options = options().with_schema(with_text_views(metadata.schema()));
-            metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options)?;
-        }
+        let metadata = read_metadata(&mut source, &wanted).await;
+        let metadata = metadata.with_context(|| format!("cannot read {}", data.path()))?;
         let mut next_row = 0;
         let groups = metadata.metadata().row_groups().iter().enumerate().map(|(number, group)| {
             let first_row = next_row;
@@ -143,6 +139,15 @@ impl Group {
         })
         .await
     }
+}
+
+async fn read_metadata(source: &mut Source, wanted: &Wanted) -> Result<ArrowReaderMetadata, ParquetError> {
+    let metadata = ArrowReaderMetadata::load_async(source, options()).await?;
+    if wanted.arrow.fields().iter().all(|field| *field.data_type() != DataType::Utf8View) {
+        return Ok(metadata);
+    }
+    let options = options().with_schema(with_text_views(metadata.schema()));
+    ArrowReaderMetadata::try_new(metadata.metadata().clone(), options)
 }
 
 /// Text that is only looked at need not be copied out of its page.
