@@ -219,15 +219,12 @@ proptest! {
 
 #[test]
 fn an_object_with_more_fields_than_an_outline_foresees_is_read_again_whole() {
-    let fields = |value: u8| (0..3000).map(|n| format!("\"f{n}\":{value}")).collect::<Vec<_>>().join(",");
-    let (texts, mut object) = ([1, 2].map(|value| format!("{{{}}}", fields(value))), Object::default());
+    let names =
+        |late: &'static str| (0..3000).map(move |n| format!("{}{n}", if n < 2500 { "f" } else { late }));
+    let text = |late| {
+        format!("{{{}}}", names(late).map(|name| format!("\"{name}\":1")).collect::<Vec<_>>().join(","))
+    };
+    let (texts, mut object) = (["old", "new"].map(text), Object::default());
     texts.iter().for_each(|text| read_object(text, &mut object).unwrap());
-    assert_eq!(object.fields().len(), 3000);
-    assert!(
-        object
-            .fields()
-            .iter()
-            .zip(0..)
-            .all(|((name, value), n)| *name == format!("f{n}") && value.raw == "2")
-    );
+    assert!(object.fields().iter().map(|field| field.0.to_string()).eq(names("new")));
 }
