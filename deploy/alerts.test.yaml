@@ -32,6 +32,31 @@ tests:
           - exp_labels: { job: kinesis, severity: critical }
             exp_annotations: { summary: "kinesis: behind by over half of the stream's retention" }
 
+  - name: a table that stays stopped is named, and one that recovers is not
+    interval: 1m
+    input_series:
+      - { series: 'dsql_mirror_table_state{job="m", table="stuck", state="failing"}', values: 1+0x10 }
+      - { series: 'dsql_mirror_table_state{job="m", table="brief", state="failing"}', values: 1 1 0+0x8 }
+      - { series: 'dsql_mirror_table_state{job="m", table="held", state="paused"}', values: 1+0x10 }
+      - { series: 'dsql_mirror_table_retention_left_seconds{job="m", table="stuck"}', values: 80000+0x10 }
+      - { series: 'dsql_mirror_table_retention_left_seconds{job="m", table="held"}', values: 3600+0x10 }
+    alert_rule_test:
+      - alertname: DsqlMirrorTableFailing
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { job: m, table: stuck, severity: critical }
+            exp_annotations: { summary: "m: stuck keeps failing; `dsql-mirror status` says why" }
+      - alertname: DsqlMirrorTablePaused
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { job: m, table: held, severity: warning }
+            exp_annotations: { summary: "m: held is paused" }
+      - alertname: DsqlMirrorTableNearRetention
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { job: m, table: held, severity: critical }
+            exp_annotations: { summary: "m: records that held lacks leave the stream in 1h 0m 0s" }
+
   - name: one failed commit stays quiet and many do not
     interval: 1m
     input_series:

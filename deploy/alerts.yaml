@@ -19,6 +19,25 @@ groups:
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.job }}: in trouble; `dsql-mirror status` gives the remedy" }
 
+      - alert: DsqlMirrorTableFailing
+        expr: max by (namespace, job, table) (dsql_mirror_table_state{state="failing"}) == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.job }}: {{ $labels.table }} keeps failing; `dsql-mirror status` says why" }
+
+      - alert: DsqlMirrorTablePaused
+        # A pause that nobody asked for also makes the mirror unhealthy, which pages.
+        expr: max by (namespace, job, table) (dsql_mirror_table_state{state="paused"}) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.job }}: {{ $labels.table }} is paused" }
+
+      - alert: DsqlMirrorTableNearRetention
+        expr: min by (namespace, job, table) (dsql_mirror_table_retention_left_seconds) < 6 * 3600
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.job }}: records that {{ $labels.table }} lacks leave the stream in {{ $value | humanizeDuration }}"
+
       - alert: DsqlMirrorLagging
         expr: max by (namespace, job) (dsql_mirror_lag_seconds) > 600
         for: 10m

@@ -3,7 +3,7 @@
     readers.py rows CATALOG TABLE      rows as JSON lines, if PyIceberg and DuckDB agree on them
     readers.py facts CATALOG TABLE     the table's metadata and files, as one JSON object
     readers.py history CATALOG TABLE   each snapshot's summary and rows, one a line
-    readers.py ACTION CATALOG TABLE    rewrite, expire, roll_back, drop, append or create
+    readers.py ACTION CATALOG TABLE    rewrite, expire, roll_back, drop, append, forbid_gc or create
     readers.py sql STATEMENTS          DuckDB's result as JSON lines
 
 CATALOG is a JSON object of PyIceberg properties.
@@ -90,6 +90,10 @@ def change(action: str, catalog: Catalog, name: tuple[str, ...]) -> None:
         table.overwrite(table.scan().to_arrow().cast(table.schema().as_arrow()))
     elif action == "append":
         table.append(pa.Table.from_pylist([{"id": 999}], table.schema().as_arrow()))
+    elif action == "copy_row":
+        table.append(table.scan(limit=1).to_arrow().cast(table.schema().as_arrow()))
+    elif action == "forbid_gc":
+        table.transaction().set_properties({"gc.enabled": "false"}).commit_transaction()
     elif action == "expire":
         old = [snapshot.snapshot_id for snapshot in table.snapshots() if snapshot != table.current_snapshot()]
         table.maintenance.expire_snapshots().by_ids(old).commit()

@@ -5,7 +5,6 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{output::print, parts::Parts};
 use crate::{
     model::{Stop, TableSchema},
-    pipeline::refusal_to_pass_over,
     scan::Range,
     store::Request,
 };
@@ -27,7 +26,7 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
     let names = Parts::choose(&tables, &args.tables)?;
     if args.skip || args.from.is_some() {
         let states = parts.store().await?.manifest().await?.unwrap_or_default().tables;
-        if let Some(refusal) = names.iter().find_map(|name| refusal_to_pass_over(name, states.get(name)?)) {
+        if let Some(refusal) = names.iter().find_map(|name| states.get(name)?.refusal_to_pass_over(name)) {
             bail!(Stop::Usage(refusal));
         }
     }

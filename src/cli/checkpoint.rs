@@ -69,7 +69,7 @@ pub async fn run(verb: Verb, parts: Parts) -> Result<()> {
 
 async fn show(format: Format, parts: &Parts) -> Result<()> {
     let store = parts.store().await?;
-    let checkpoint = store.manifest().await?.unwrap_or_default().checkpoint;
+    let checkpoint = store.manifest().await?.unwrap_or_default().main.checkpoint;
     let rows: Vec<_> = positions::read(&store, &checkpoint).await?.into_iter().filter_map(Row::of).collect();
     if format.json {
         return rows.iter().try_for_each(|row| Ok(print(serde_json::to_string(row)?)?));

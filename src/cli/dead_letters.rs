@@ -80,7 +80,14 @@ pub async fn run(verb: Verb, parts: Parts) -> Result<()> {
                 .iter()
                 .filter(|id| ids.contains(*id) || !before.contains(*id))
                 .count();
-            Ok(print(format!("Replayed {} dead letters; {failed} failed again.", ids.len()))?)
+            Ok(print(match failed {
+                0 => format!("Replayed {} dead letters; 0 failed again.", ids.len()),
+                _ => format!(
+                    "{failed} failed again and still wait, of {} dead letters replayed. `dsql-mirror dead-letters list` \
+                     says why. Those of a table that has stopped wait until it follows again.",
+                    ids.len()
+                ),
+            })?)
         }
         Verb::Drop { ids, .. } => {
             let ids = find_ids(&parts, &ids).await?;

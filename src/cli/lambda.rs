@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::parts::Parts;
 use crate::{
     config::{Config, FirehoseConfig, FirehoseMode, SinkConfig},
-    model::{KeySeed, Origin, Place, Record, Stop},
+    model::{KeySeed, Offset, Origin, Record, Stop, Time},
     normalize::{Normalizer, flat::Flat},
 };
 
@@ -38,21 +38,22 @@ pub async fn run(file: Option<&Path>) -> Result<()> {
     let parts = Parts::new(Config::load_over(file, &implied)?)?;
     let upserts =
         !matches!(parts.config.sink, SinkConfig::Firehose(FirehoseConfig { mode: FirehoseMode::Append, .. }));
-    let normalizer = &Normalizer::new(parts.tables().await?, KeySeed::default(), false);
+    let normalizer = &Normalizer::new(parts.all_tables().await?, KeySeed::default(), false);
+    let clock = &parts.clock;
     let handler = service_fn(|event: LambdaEvent<Event>| async move {
-        Ok::<_, lambda_runtime::Error>(reply(&event.payload, normalizer, upserts))
+        Ok::<_, lambda_runtime::Error>(reply(&event.payload, normalizer, upserts, clock.now()))
     });
     lambda_runtime::run(handler).await.map_err(|error| anyhow!(error))
 }
 
-fn reply(event: &Event, normalizer: &Normalizer, upserts: bool) -> Value {
+fn reply(event: &Event, normalizer: &Normalizer, upserts: bool, now: Time) -> Value {
     let bare =
         |input: &Input, result: &str| json!({"recordId": input.record_id, "result": result, "data": ""});
     // Every record must be answered, so room for the shortest answers is set aside first.
     let shortest = |input: &Input| bare(input, "ProcessingFailed").to_string().len() + 1;
     let mut room = REPLY_BYTES.saturating_sub(event.records.iter().map(shortest).sum());
     let answer = |input: &Input| {
-        let outcome = transform(input, normalizer, upserts).and_then(|answer| {
+        let outcome = transform(input, normalizer, upserts, now).and_then(|answer| {
             let Some(answer) = answer else { return Ok(bare(input, "Dropped")) };
             let left = (room + shortest(input)).checked_sub(answer.to_string().len() + 1);
             room =
@@ -68,10 +69,15 @@ fn reply(event: &Event, normalizer: &Normalizer, upserts: bool) -> Value {
 }
 
 /// None for a record of an excluded table.
-fn transform(input: &Input, normalizer: &Normalizer, upserts: bool) -> Result<Option<Value>, String> {
+fn transform(
+    input: &Input,
+    normalizer: &Normalizer,
+    upserts: bool,
+    now: Time,
+) -> Result<Option<Value>, String> {
     let data = STANDARD.decode(&input.data).map_err(|_| "the record's data is not base64")?;
     let mut parsed =
-        normalizer.parse("", &[Record { data: data.into(), place: Place::Whole }], Origin::Stream);
+        normalizer.parse("", &[Record { data: data.into(), offset: Offset::Whole }], Origin::Stream, now);
     if let Some(letter) = parsed.letters.pop() {
         return Err(letter.cause);
     }
@@ -79,7 +85,7 @@ fn transform(input: &Input, normalizer: &Normalizer, upserts: bool) -> Result<Op
         return Err("a chunked record cannot be reassembled in a Lambda; `dsql-mirror run` can".into());
     }
     Ok(parsed.changes.first().map(|changes| {
-        let table = &normalizer.tables()[changes.table];
+        let table = normalizer.table(changes.table);
         let flat = Flat::new(table, changes);
         let route = json!({
             "destinationDatabaseName": table.target.schema,

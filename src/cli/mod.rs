@@ -1,5 +1,7 @@
 //! The command line: a file for each verb.
 
+#![allow(clippy::disallowed_methods, reason = "it draws the ids and seeds that it passes in")]
+
 mod backfill;
 mod check;
 mod checkpoint;
@@ -10,6 +12,7 @@ mod init;
 mod lambda;
 mod output;
 mod parts;
+mod pause;
 mod run;
 mod show;
 mod status;
@@ -52,9 +55,9 @@ struct Cli {
 enum Verb {
     /// Write a sample project and stream, mirror it, and show the result
     Demo(demo::Args),
-    /// Write a configuration, schema.sql and a least-privilege IAM policy
+    /// Write a configuration, with the schema file and least-privilege IAM policy that it needs
     Init(Box<init::Args>),
-    /// Try the configuration and every connection, and list the tables; changes nothing
+    /// Try the configuration and every connection, and list the tables; changes nothing unless --deep
     Check(check::Args),
     /// Run the mirror
     Run(run::Args),
@@ -68,6 +71,10 @@ enum Verb {
     Backfill(backfill::Args),
     /// Compare the mirror with the database, and mend it if asked
     Verify(verify::Args),
+    /// Stop writing to tables, while the others go on. Each keeps its place
+    Pause(pause::Args),
+    /// Let paused tables catch up and follow again
+    Resume(pause::Args),
     /// Look after records that could not be applied
     #[command(subcommand)]
     DeadLetters(dead_letters::Verb),
@@ -124,6 +131,8 @@ async fn dispatch(Cli { verb, config }: Cli) -> Result<()> {
         Verb::Transform(args) => transform::run(args, parts()?).await,
         Verb::Backfill(args) => backfill::run(args, parts()?).await,
         Verb::Verify(args) => verify::run(args, parts()?).await,
+        Verb::Pause(args) => pause::pause(args, parts()?).await,
+        Verb::Resume(args) => pause::resume(args, parts()?).await,
         Verb::DeadLetters(verb) => dead_letters::run(verb, parts()?).await,
         Verb::Checkpoint(verb) => checkpoint::run(verb, parts()?).await,
         Verb::Lambda => lambda::run(file).await,

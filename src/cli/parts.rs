@@ -1,13 +1,13 @@
 //! Builds the concrete source, sink and store that the settings name.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
-    config::{Config, SinkConfig, SourceConfig},
+    config::{Config, IcebergConfig, KinesisConfig, SinkConfig, SourceConfig},
     database::Database,
     model::{Clock, KeySeed, Stop},
     observe::{Board, logs},
@@ -23,6 +23,10 @@ use crate::{
 pub struct Parts {
     pub config: Arc<Config>,
     pub aws: Aws,
+    /// As `source.role_arn`, in the stream's Region.
+    pub source_aws: Aws,
+    /// As `sink.role_arn`.
+    pub sink_aws: Aws,
     pub clock: Clock,
     pub board: Arc<Board>,
     pub database: Option<Arc<Database>>,
@@ -37,7 +41,16 @@ impl Parts {
             .as_ref()
             .map(|database| Database::new(&database.url, "database.url", &aws))
             .transpose()?;
+        let source_aws = match &config.source {
+            SourceConfig::Kinesis(kinesis) => {
+                let region = kinesis.region_and_account().map(|(region, _)| region);
+                aws.in_region(region).assuming(kinesis.role_arn.as_deref())
+            }
+            SourceConfig::Files(_) => aws.clone(),
+        };
         Ok(Self {
+            source_aws,
+            sink_aws: aws.assuming(config.sink.role_arn()),
             config: Arc::new(config),
             aws,
             board: Board::new(clock.clone()),
@@ -47,7 +60,17 @@ impl Parts {
     }
 
     pub async fn tables(&self) -> Result<Tables> {
-        schema::load(&self.config, self.database.as_deref()).await
+        let mut tables = schema::load(&self.config, self.database.as_deref()).await?;
+        if tables.has_contenders() {
+            let manifest = self.store().await?.manifest().await?.unwrap_or_default();
+            tables.favour_incumbents(|table| manifest.is_incumbent(table));
+        }
+        Ok(tables)
+    }
+
+    /// For a verb that has no state store, and so cannot leave a table for later.
+    pub async fn all_tables(&self) -> Result<Tables> {
+        Ok(schema::load(&self.config, self.database.as_deref()).await?.without_refusals()?)
     }
 
     /// The source names of the tables given, or of all.
@@ -66,19 +89,25 @@ impl Parts {
         let (clock, board) = (self.clock.clone(), self.board.clone());
         Ok(match &self.config.source {
             SourceConfig::Files(location) => Arc::new(Files::open(location, &self.aws, clock, board).await?),
-            SourceConfig::Kinesis(kinesis) => {
-                Arc::new(Kinesis::open(kinesis, self.config.limits.fetch_bytes(), clock, board).await?)
-            }
+            SourceConfig::Kinesis(kinesis) => Arc::new(self.kinesis(kinesis).await?),
         })
     }
 
-    pub async fn sink(&self) -> Result<Box<dyn Sink>> {
+    pub async fn kinesis(&self, config: &KinesisConfig) -> Result<Kinesis> {
+        let fetch_bytes = self.config.limits.fetch_bytes();
+        Kinesis::open(config, &self.source_aws, fetch_bytes, self.clock.clone(), self.board.clone()).await
+    }
+
+    pub async fn iceberg(&self, config: &IcebergConfig) -> Result<Iceberg> {
+        Iceberg::new(config, self.sink_aws.clone(), self.config.limits.row_group_bytes(), self.clock.clone())
+            .await
+    }
+
+    pub async fn sink(&self) -> Result<Arc<dyn Sink>> {
         Ok(match &self.config.sink {
-            SinkConfig::Iceberg(iceberg) => Box::new(
-                Iceberg::new(iceberg, self.config.limits.row_group_bytes(), self.clock.clone()).await?,
-            ),
-            SinkConfig::Postgres { url } => Box::new(Postgres::new(url, self.board.clone())?),
-            SinkConfig::Firehose(firehose) => Box::new(Firehose::new(firehose).await?),
+            SinkConfig::Iceberg(iceberg) => Arc::new(self.iceberg(iceberg).await?),
+            SinkConfig::Postgres { url } => Arc::new(Postgres::new(url, &self.aws, self.board.clone())?),
+            SinkConfig::Firehose(firehose) => Arc::new(Firehose::new(firehose, &self.sink_aws).await?),
         })
     }
 
@@ -119,6 +148,7 @@ impl Parts {
             tracing::info!("stopping");
             stop.cancel();
         }));
+        let _backstop = AbortOnDropHandle::new(tokio::spawn(exit_if_stuck(board.clone())));
         let _progress = logs::Progress::show(board);
         pipeline.run().await
     }
@@ -143,4 +173,12 @@ impl Parts {
         );
         Ok(())
     }
+}
+
+/// A stuck loop normally ends with an error. One that is stuck without yielding cannot even do that.
+async fn exit_if_stuck(board: Arc<Board>) {
+    board.turning.stuck.cancelled().await;
+    tokio::time::sleep(Duration::from_secs(20)).await;
+    tracing::error!(exit_status = 1, "the worker is stuck, and exits");
+    std::process::exit(1);
 }

@@ -6,7 +6,7 @@ use futures::future::{OptionFuture, join};
 use super::parts::Parts;
 use crate::{
     observe::{http, upstream},
-    pipeline::Until,
+    pipeline::{Until, wait_out},
 };
 
 #[derive(clap::Args)]
@@ -19,18 +19,16 @@ pub struct Args {
 pub async fn run(args: Args, parts: Parts) -> Result<()> {
     let (config, board) = (&parts.config, &parts.board);
     board.metrics.memory_limit.set(config.limits.memory as f64);
+    for (message, remedy) in config.warnings() {
+        tracing::warn!(remedy, "{message}");
+    }
     let mirror = async {
-        let tables = parts.tables().await?;
-        for table in &tables.keyless {
-            tracing::warn!(
-                "{table} has no primary key, so its updates and deletes cannot be matched; it is left out"
-            );
-        }
         let until = if args.until_caught_up { Until::CaughtUp } else { Until::Stopped };
+        let tables = wait_out(board, until.is_service(), || parts.tables()).await?;
         parts.drive(parts.pipeline(tables, true, until).await?).await
     };
     // On threads of their own, so that they answer while the pipeline computes.
-    let (watched, aws, stream) = (board.clone(), parts.aws.clone(), config.upstream.clone());
+    let (watched, aws, stream) = (board.clone(), parts.source_aws.clone(), config.upstream.clone());
     tokio::spawn(async move {
         let upstream =
             stream.as_ref().map(|(cluster, stream)| upstream::watch(&aws, cluster, stream, &watched));

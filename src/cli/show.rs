@@ -33,7 +33,8 @@ pub async fn run(args: Args, parts: &Parts) -> Result<()> {
     let reader = parts
         .sink()
         .await?
-        .reader()
+        .abilities()
+        .reader
         .ok_or(Stop::Usage("Firehose cannot be read back; query its destination".into()))?;
     let missing =
         || Stop::Failed(format!("the sink has no table {} yet; `dsql-mirror run` creates it", table.target));

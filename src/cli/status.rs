@@ -55,12 +55,13 @@ pub async fn run(format: Format, parts: Parts) -> Result<()> {
     let or_dash = |text: Option<String>| text.unwrap_or("-".into());
     let tables = status.tables.into_iter().map(|table| {
         let newest = table.newest_ts_ns.map(|nanos| Version(nanos).to_string());
+        let state = table.describe();
         vec![
             table.name,
             table.target,
             or_dash(table.rows.map(|rows| rows.to_string())),
             or_dash(newest),
-            table.scan.unwrap_or("following".into()),
+            state,
         ]
     });
     print("")?;

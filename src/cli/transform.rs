@@ -12,10 +12,10 @@ use anyhow::Result;
 use super::parts::Parts;
 use crate::{
     config::{FirehoseConfig, FirehoseMode, SinkConfig},
-    model::{KeySeed, Origin, Record, Stop},
+    model::{ChunkId, Clock, KeySeed, Origin, Record, Stop},
     normalize::{
         Normalizer, Parsed,
-        chunks::{self, ChunkId, Piece, Role},
+        chunks::{Piece, Pieces},
         flat::Flat,
     },
     platform::cpu,
@@ -30,9 +30,10 @@ pub struct Args {
 
 struct Transform {
     normalizer: Normalizer,
+    clock: Clock,
     name: String,
     upserts: bool,
-    waiting: BTreeMap<ChunkId, BTreeMap<Role, Piece>>,
+    waiting: BTreeMap<ChunkId, Pieces<Piece>>,
     completed: BTreeSet<ChunkId>,
 }
 
@@ -46,7 +47,8 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
         None => ("stdin".into(), Box::new(io::stdin())),
     };
     let mut transform = Transform {
-        normalizer: Normalizer::new(parts.tables().await?, KeySeed::default(), false),
+        normalizer: Normalizer::new(parts.all_tables().await?, KeySeed::default(), false),
+        clock: parts.clock.clone(),
         name,
         upserts: matches!(
             parts.config.sink,
@@ -59,7 +61,7 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
     cpu::in_place(|| {
         records_of(input, |records| records.iter().try_for_each(|record| transform.record(record, &mut out)))
     })?;
-    for piece in transform.waiting.values().filter_map(|pieces| pieces.values().next()) {
+    for piece in transform.waiting.values().filter_map(|pieces| pieces.in_order().next()) {
         tracing::warn!(
             position = piece.position,
             "left out a chunked record whose other pieces are not in the input"
@@ -70,7 +72,8 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
 
 impl Transform {
     fn record(&mut self, record: &Record, out: &mut impl Write) -> io::Result<()> {
-        let mut parsed = self.normalizer.parse(&self.name, std::slice::from_ref(record), Origin::Stream);
+        let mut parsed =
+            self.normalizer.parse(&self.name, std::slice::from_ref(record), Origin::Stream, self.clock.now());
         for chunk in parsed.unwanted_chunks.drain(..) {
             self.waiting.remove(&chunk);
             self.completed.insert(chunk);
@@ -85,19 +88,21 @@ impl Transform {
                 "left out a record that would be a dead letter"
             );
         }
-        let tables = self.normalizer.tables();
         parsed.changes.iter().try_for_each(|changes| {
-            out.write_all(Flat::new(&tables[changes.table], changes).line(0, self.upserts).as_bytes())
+            out.write_all(
+                Flat::new(self.normalizer.table(changes.table), changes).line(0, self.upserts).as_bytes(),
+            )
         })
     }
 
     fn assemble(&mut self, piece: Piece) -> Option<Parsed> {
         let (chunk, position) = (piece.chunk.clone(), piece.position.clone());
         let pieces = self.waiting.entry(chunk.clone()).or_default();
-        pieces.insert(piece.role, piece);
-        let total = chunks::complete(pieces.keys().copied())?;
-        let records: Vec<_> = self.waiting.remove(&chunk)?.into_values().map(|piece| piece.data).collect();
-        let (parsed, outcome) = self.normalizer.assemble(&records[0], &records[1..=total]);
+        pieces.add(piece.role, piece);
+        let records: Vec<_> =
+            pieces.in_order().take(pieces.whole()?).map(|piece| piece.data.clone()).collect();
+        self.waiting.remove(&chunk);
+        let (parsed, outcome) = self.normalizer.assemble(&records);
         match outcome {
             Ok(()) => drop(self.completed.insert(chunk)),
             Err(cause) => tracing::warn!(position, cause, "left out a record that would be a dead letter"),

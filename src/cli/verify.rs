@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use futures::FutureExt;
 use serde_json::json;
 
@@ -11,10 +11,11 @@ use super::{
     parts::Parts,
 };
 use crate::{
-    model::{KeySeed, Stop},
+    model::{KeySeed, Stop, TableName},
     normalize::Normalizer,
     pipeline::settled,
-    scan::{Difference, KeyText, Scanner},
+    platform::Pulse,
+    scan::{Difference, KeyText, Scanner, Verdict},
     state::Budget,
     store::Request,
 };
@@ -32,10 +33,10 @@ pub struct Args {
 
 pub async fn run(args: Args, parts: Parts) -> Result<()> {
     let (config, store) = (&parts.config, parts.store().await?);
-    let reader = parts
-        .sink()
-        .await?
-        .reader()
+    let sink = parts.sink().await?;
+    let reader = sink
+        .abilities()
+        .reader
         .ok_or(Stop::Usage("Firehose cannot be read back, so it cannot be verified".into()))?;
     let (database, tables) = (parts.source_database()?, parts.tables().await?);
     let names = Parts::choose(&tables, &args.tables)?;
@@ -45,57 +46,98 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
         normalizer: Arc::new(Normalizer::new(tables.clone(), KeySeed(rand::random(), rand::random()), false)),
         budget: Budget::new(config.limits.index_bytes(), config.limits.spill_folder.clone()),
         rows_per_second: config.database.as_ref().and_then(|database| database.rows_per_second),
+        pulse: Pulse::default(),
     };
     let settle = config.database.as_ref().map(|database| database.settle).unwrap_or_default();
-    let wait = || settled(store.clone(), parts.clock.clone(), settle).boxed();
+    let wait = || settled(store.clone(), parts.clock.clone(), settle, Pulse::default()).boxed();
     let mut damaged = Vec::new();
-    for (at, name) in tables
-        .mirrored
-        .iter()
-        .map(|table| table.name.to_string())
-        .enumerate()
-        .filter(|(_, name)| names.contains(name))
-    {
-        let mut report = |difference: Difference, key: &KeyText| match (args.format.json, json!(difference)) {
-            (true, difference) => Ok(print(json!({"table": name, "difference": difference, "key": key}))?),
-            (false, word) => Ok(print(printable(&format!(
-                "{} {name} ({})",
-                word.as_str().unwrap_or_default(),
-                key.join(", ")
-            )))?),
-        };
-        let verdict = scanner.verify(at, &wait, &mut report).await?;
-        let mut line = json!(verdict);
-        line["table"] = name.clone().into();
-        let busy = if verdict.changing > 0 {
-            format!("; {} never stood still to be compared", verdict.changing)
-        } else {
-            String::new()
-        };
-        let text = format!(
-            "{name}: {} rows; {} missing, {} extra, {} differing{busy}",
-            verdict.rows, verdict.missing, verdict.extra, verdict.differing
-        );
-        print(if args.format.json { line.to_string() } else { printable(&text) })?;
-        damaged.extend((verdict.differences() > 0).then_some(name));
+    let mut unreadable = Vec::new();
+    let refused = tables.refused.iter().filter(|_| args.tables.is_empty());
+    for (name, refusal) in refused {
+        print_failure(name, &refusal.reason, args.format)?;
+        unreadable.push((name, anyhow!(Stop::Usage(refusal.reason.clone()))));
     }
-    if damaged.is_empty() {
-        return Ok(());
+    for table in tables.mirrored.iter().filter(|table| names.contains(&table.name.to_string())) {
+        // Changes that it has yet to get would pass for differences.
+        if store.manifest().await?.is_some_and(|manifest| manifest.place_of(&table.name).is_some()) {
+            let reason =
+                "it is behind the other tables. `dsql-mirror status` says why; verify it once it follows";
+            print_failure(&table.name, reason, args.format)?;
+            unreadable.push((&table.name, anyhow!(reason)));
+            continue;
+        }
+        let mut report =
+            |difference, key: &KeyText| print_difference(&table.name, difference, key, args.format);
+        match scanner.verify(table.id, &wait, &mut report).await {
+            Ok(verdict) => {
+                print_verdict(&table.name, verdict, args.format)?;
+                damaged.extend((verdict.differences() > 0).then_some(&table.name));
+            }
+            Err(error) => {
+                print_failure(&table.name, &format!("{error:#}"), args.format)?;
+                // A scan also mends a table that has lost files.
+                if args.repair && !sink.lost_files(table).await.unwrap_or_default().is_empty() {
+                    damaged.push(&table.name);
+                } else {
+                    unreadable.push((&table.name, error));
+                }
+            }
+        }
     }
-    if !args.repair {
+    drop(scanner);
+    if !damaged.is_empty() && !args.repair {
         let is_idle = store.manifest().await?.is_none_or(|manifest| store.is_vacant(&manifest));
         let note =
             if is_idle { " No worker is running, so changes may only be waiting in the stream." } else { "" };
+        let arguments: Vec<_> = damaged.iter().map(|name| name.as_argument()).collect();
         bail!(Stop::Attention(format!(
             "the mirror differs from its source.{note} To mend it: dsql-mirror verify --repair {}",
-            damaged.join(" ")
+            arguments.join(" ")
         )));
     }
-    drop(scanner);
-    parts.ask(tables, Request::Scan { tables: damaged.clone(), from: None }, damaged.clone()).await?;
-    Ok(print(if args.format.json {
-        json!({"repaired": damaged}).to_string()
-    } else {
-        format!("Repaired {}", damaged.join(", "))
+    if !damaged.is_empty() {
+        let names: Vec<_> = damaged.iter().map(ToString::to_string).collect();
+        parts.ask(tables.clone(), Request::Scan { tables: names.clone(), from: None }, names.clone()).await?;
+        print(if args.format.json {
+            json!({"repaired": names}).to_string()
+        } else {
+            format!("Repaired {}", names.join(", "))
+        })?;
+    }
+    let count = unreadable.len();
+    match unreadable.into_iter().next() {
+        Some((name, error)) => {
+            Err(error.context(format!("{count} of the tables could not be verified, first {name}")))
+        }
+        None => Ok(()),
+    }
+}
+
+fn print_difference(table: &TableName, difference: Difference, key: &KeyText, format: Format) -> Result<()> {
+    let word = json!(difference);
+    Ok(print(match format.json {
+        true => json!({"table": table.to_string(), "difference": word, "key": key}).to_string(),
+        false => printable(&format!("{} {table} ({})", word.as_str().unwrap_or_default(), key.join(", "))),
+    })?)
+}
+
+fn print_verdict(table: &TableName, verdict: Verdict, format: Format) -> Result<()> {
+    if format.json {
+        let mut line = json!(verdict);
+        line["table"] = table.to_string().into();
+        return Ok(print(line)?);
+    }
+    let Verdict { rows, missing, extra, differing, changing } = verdict;
+    let busy =
+        if changing > 0 { format!("; {changing} never stood still to be compared") } else { String::new() };
+    Ok(print(printable(&format!(
+        "{table}: {rows} rows; {missing} missing, {extra} extra, {differing} differing{busy}"
+    )))?)
+}
+
+fn print_failure(table: &TableName, error: &str, format: Format) -> Result<()> {
+    Ok(print(match format.json {
+        true => json!({"table": table.to_string(), "error": error}).to_string(),
+        false => printable(&format!("{table}: cannot be verified: {error}")),
     })?)
 }

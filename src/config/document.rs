@@ -88,7 +88,7 @@ mod tests {
     use crate::config::{SourceConfig, sections};
 
     #[test]
-    fn b12_an_override_of_a_text_setting_is_that_exact_text() {
+    fn an_override_of_a_text_setting_is_that_exact_text() {
         for text in ["00123", "true", "1e3", "[a]", " x "] {
             let environment = [
                 ("DSQL_MIRROR_TOML", "[source]\nkind = 'kinesis'\nstream = 'x'"),

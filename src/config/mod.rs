@@ -1,5 +1,6 @@
 //! Turns a TOML file and the environment into validated settings.
 
+mod catalog;
 mod document;
 mod limits;
 mod section;
@@ -35,6 +36,7 @@ pub struct Config {
     pub filter: TableFilter,
     pub tables: BTreeMap<TableName, TableConfig>,
     pub state: Location,
+    pub kms_keys: KmsKeys,
     pub keep_tombstones: Duration,
     pub sink: SinkConfig,
     pub commit: CommitConfig,
@@ -58,6 +60,11 @@ impl Config {
         Ok(sections::read(document, &folder).map_err(Stop::Usage)?)
     }
 
+    /// What is allowed but unwise, each with its remedy.
+    pub fn warnings(&self) -> Vec<(String, String)> {
+        catalog::warnings(&self.sink, self.commit.interval)
+    }
+
     pub fn parse(text: &str, folder: &Path) -> Result<Self> {
         let document = document::parse(text, "the configuration").map_err(Stop::Usage)?;
         Ok(sections::read(document, folder).map_err(Stop::Usage)?)
@@ -75,6 +82,27 @@ pub struct KinesisConfig {
     pub stream: String,
     pub consumer: Option<String>,
     pub role_arn: Option<String>,
+}
+
+impl KinesisConfig {
+    /// The Region and the account, if the stream is named by its ARN.
+    pub fn region_and_account(&self) -> Option<(&str, &str)> {
+        let mut parts = self.stream.strip_prefix("arn:")?.split(':').skip(2);
+        parts.next().zip(parts.next())
+    }
+
+    /// `check --deep` subscribes under this name, since a second subscription would end a worker's.
+    pub fn scratch_consumer(&self) -> Option<String> {
+        self.consumer.as_ref().map(|name| format!("{name}.check"))
+    }
+}
+
+/// ARNs of customer-managed keys. AWS applies them by itself, so only the IAM policy needs them.
+#[derive(Clone, Debug)]
+pub struct KmsKeys {
+    pub source: Option<String>,
+    pub state: Option<String>,
+    pub sink: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -134,6 +162,20 @@ pub enum SinkConfig {
     Firehose(FirehoseConfig),
 }
 
+impl SinkConfig {
+    pub fn role_arn(&self) -> Option<&str> {
+        match self {
+            Self::Iceberg(iceberg) => iceberg.role_arn.as_deref(),
+            Self::Firehose(firehose) => firehose.role_arn.as_deref(),
+            Self::Postgres { .. } => None,
+        }
+    }
+
+    pub fn is_s3_tables(&self) -> bool {
+        matches!(self, Self::Iceberg(iceberg) if iceberg.catalog.is_s3_tables())
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct IcebergConfig {
     pub catalog: CatalogConfig,
@@ -148,6 +190,12 @@ pub enum CatalogConfig {
     Rest(Box<RestConfig>),
 }
 
+impl CatalogConfig {
+    pub fn is_s3_tables(&self) -> bool {
+        matches!(self, Self::Rest(rest) if rest.is_s3_tables())
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct RestConfig {
     pub flavor: Flavor,
@@ -158,6 +206,16 @@ pub struct RestConfig {
     pub token: Option<SecretString>,
     pub oauth: Option<OAuthConfig>,
     pub signing_name: Option<String>,
+    /// Whether to ask the catalog for storage credentials.
+    pub vended_credentials: bool,
+}
+
+impl RestConfig {
+    /// Whether the tables are in a table bucket, reached directly or through Glue.
+    pub fn is_s3_tables(&self) -> bool {
+        let through_glue = self.warehouse.as_ref().is_some_and(|name| name.contains(":s3tablescatalog/"));
+        self.flavor == Flavor::S3Tables || through_glue
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -97,6 +97,13 @@ impl<'a> Section<'a> {
         self.parsed(key, duration)
     }
 
+    pub fn flag(&mut self, key: &'static str) -> Option<bool> {
+        if let Some(value) = self.unread.get_mut(key).filter(|value| value.is_bool()) {
+            *value = value.to_string().into();
+        }
+        self.parsed(key, |text| text.to_lowercase().parse().map_err(|_| "expected true or false"))
+    }
+
     /// The first option is the default.
     pub fn choice(&mut self, key: &'static str, options: &[&'static str]) -> &'static str {
         let find = |text: &str| options.iter().find(|option| option.eq_ignore_ascii_case(text));

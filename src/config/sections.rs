@@ -11,9 +11,8 @@ use std::{
 use globset::{Glob, GlobBuilder};
 
 use super::{
-    CatalogConfig, CommitConfig, Config, DatabaseConfig, FirehoseConfig, FirehoseMode, Flavor, IcebergConfig,
-    KinesisConfig, Limits, OAuthConfig, RestConfig, SchemaConfig, SinkConfig, SourceConfig, TableConfig,
-    TableFilter,
+    CommitConfig, Config, DatabaseConfig, FirehoseConfig, FirehoseMode, IcebergConfig, KinesisConfig,
+    KmsKeys, Limits, SchemaConfig, SinkConfig, SourceConfig, TableConfig, TableFilter, catalog,
     section::{Section, duration},
 };
 use crate::{
@@ -30,9 +29,11 @@ pub fn read(document: toml::Table, folder: &Path) -> Result<Config, String> {
     if problems.is_empty() { Ok(config) } else { Err(format!("bad settings:\n  {}", problems.join("\n  "))) }
 }
 
+#[expect(clippy::disallowed_methods, reason = "settings are read before there is a clock to pass in")]
 fn config(mut root: Section, folder: &Path) -> Config {
     let (mut from, mut state) = (root.section("source"), root.section("state"));
-    let sink = sink(root.section("sink"), folder);
+    let mut to = root.section("sink");
+    let sink = sink(&mut to, folder);
     let (source, commit) = (source(&mut from, folder), commit(root.section("commit"), &sink));
     let config = Config {
         start: from.parsed("start", str::parse).unwrap_or(Start::Earliest),
@@ -42,6 +43,7 @@ fn config(mut root: Section, folder: &Path) -> Config {
         filter: filter(root.section("tables")),
         tables: tables(root.section("table")),
         state: location(&mut state, "url", "state", folder),
+        kms_keys: KmsKeys { source: kms_key(&mut from), state: kms_key(&mut state), sink: kms_key(&mut to) },
         keep_tombstones: state.duration("keep_tombstones").unwrap_or(14 * DAY),
         limits: limits(root.section("limits"), folder, &source, &commit),
         source,
@@ -86,6 +88,16 @@ fn upstream(section: &mut Section) -> Option<(String, String)> {
         section.problem("dsql_cluster", "goes together with dsql_stream");
     }
     cluster.zip(stream)
+}
+
+fn kms_key(section: &mut Section) -> Option<String> {
+    // A policy cannot name a key by its id or alias.
+    let is_arn = |text: &str| text.starts_with("arn:") && text.contains(":key/");
+    section.parsed("kms_key", |text| {
+        is_arn(text)
+            .then(|| text.to_owned())
+            .ok_or("expected the key's ARN, as arn:aws:kms:REGION:ACCOUNT:key/ID")
+    })
 }
 
 fn schema(mut section: Section, folder: &Path) -> Option<SchemaConfig> {
@@ -158,7 +170,7 @@ fn lookback(mut section: Section) -> Option<Lookback> {
     })
 }
 
-fn sink(mut section: Section, folder: &Path) -> SinkConfig {
+fn sink(section: &mut Section, folder: &Path) -> SinkConfig {
     match section.choice("kind", &["iceberg", "postgres", "firehose"]) {
         "postgres" => SinkConfig::Postgres {
             url: section.required("url", "the database to write, as postgres://USER@HOST/DATABASE").into(),
@@ -173,7 +185,7 @@ fn sink(mut section: Section, folder: &Path) -> SinkConfig {
         }),
         _ => {
             let config = IcebergConfig {
-                catalog: catalog(&mut section, folder),
+                catalog: catalog::read(section, folder),
                 keep_snapshots: section.duration("keep_snapshots").unwrap_or(DAY / 24),
                 purge_deleted_after: section.duration("purge_deleted_after").unwrap_or(7 * DAY),
                 role_arn: section.text("role_arn"),
@@ -183,55 +195,9 @@ fn sink(mut section: Section, folder: &Path) -> SinkConfig {
     }
 }
 
-fn catalog(section: &mut Section, folder: &Path) -> CatalogConfig {
-    let (flavor, signing_name) = match section.choice("catalog", &["sqlite", "rest", "glue", "s3tables"]) {
-        "sqlite" => {
-            let Location::Folder(warehouse) = location(section, "warehouse", "warehouse", folder) else {
-                section.problem(
-                    "warehouse",
-                    "must be a folder for catalog = \"sqlite\"; on S3 use another catalog",
-                );
-                return CatalogConfig::Sqlite { warehouse: PathBuf::new() };
-            };
-            return CatalogConfig::Sqlite { warehouse };
-        }
-        "rest" => (Flavor::Plain, section.text("signing_name")),
-        "glue" => (Flavor::Glue, Some("glue".into())),
-        _ => (Flavor::S3Tables, Some("s3tables".into())),
-    };
-    let oauth = section.text("client_id").map(|client_id| OAuthConfig {
-        client_id,
-        client_secret: section.required("client_secret", "the secret of client_id").into(),
-        url: section.text("oauth_url"),
-        scope: section.text("scope").unwrap_or("catalog".into()),
-    });
-    CatalogConfig::Rest(Box::new(RestConfig {
-        flavor,
-        url: match flavor {
-            Flavor::Plain => Some(section.required("url", "the catalog's address, without /v1")),
-            _ => section.text("url"),
-        },
-        warehouse: match flavor {
-            Flavor::Plain => section.text("warehouse"),
-            Flavor::Glue => Some(section.required("warehouse", "the AWS account id")),
-            Flavor::S3Tables => Some(section.required("warehouse", "the table bucket's ARN")),
-        },
-        location: match flavor {
-            Flavor::Glue => Some(section.required("location", "the s3:// prefix for new tables")),
-            _ => section.text("location"),
-        },
-        token: section.text("token").map(Into::into),
-        oauth,
-        signing_name,
-    }))
-}
-
 fn commit(mut section: Section, sink: &SinkConfig) -> CommitConfig {
-    // S3 Tables keeps five days of snapshots, and they must fit in 50 MB of metadata.
-    let on_s3_tables = matches!(sink, SinkConfig::Iceberg(IcebergConfig { catalog: CatalogConfig::Rest(rest), .. })
-        if rest.flavor == Flavor::S3Tables);
-    let interval =
-        section.duration("interval").unwrap_or(Duration::from_secs(if on_s3_tables { 60 } else { 10 }));
+    let default = if sink.is_s3_tables() { catalog::S3_TABLES_INTERVAL } else { Duration::from_secs(10) };
+    let interval = section.duration("interval").unwrap_or(default);
     if interval.is_zero() {
         section.problem("interval", "must be above 0");
     }
@@ -269,7 +235,7 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
         .ok_or("expected an address, as \"127.0.0.1:9090\"")
 }
 
-fn location(section: &mut Section, key: &'static str, default: &str, folder: &Path) -> Location {
+pub fn location(section: &mut Section, key: &'static str, default: &str, folder: &Path) -> Location {
     let text = section.text(key).unwrap_or(default.into());
     let path = match text.split_once("://") {
         Some(("s3", rest)) => {

@@ -9,10 +9,7 @@ use tokio_postgres::{
 };
 
 use super::quoted;
-use crate::{
-    model::{Column, DAY_MICROS, Kind, Stop},
-    normalize::flat::float,
-};
+use crate::model::{Column, DAY_MICROS, Kind, Stop, float_json};
 
 /// PostgreSQL counts from 2000.
 pub const EPOCH_DAYS: i64 = 10_957;
@@ -125,8 +122,8 @@ fn write(kind: &Type, bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
         _ => {
             text(&match *kind {
                 Type::BOOL => (bytes != [0]).to_string(),
-                Type::FLOAT4 => float(f32::from_be_bytes(bytes.try_into()?)),
-                Type::FLOAT8 => float(f64::from_be_bytes(bytes.try_into()?)),
+                Type::FLOAT4 => float_json(f32::from_be_bytes(bytes.try_into()?)),
+                Type::FLOAT8 => float_json(f64::from_be_bytes(bytes.try_into()?)),
                 Type::BYTEA => format!("\"{}\"", STANDARD.encode(bytes)),
                 Type::UUID => format!("\"{}\"", uuid::Uuid::from_slice(bytes)?),
                 _ => bail!(Stop::Usage(format!(

@@ -1,5 +1,6 @@
 //! Connections to PostgreSQL and DSQL: TLS, IAM tokens and retries.
 
+mod dsql;
 pub mod images;
 pub mod literal;
 mod tls;
@@ -7,18 +8,18 @@ mod tls;
 use std::{sync::Mutex, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use aws_sdk_dsql::auth_token::{self, AuthTokenGenerator};
+use backon::Retryable;
+pub use dsql::Cluster;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::{Instant, timeout};
 use tokio_postgres::{
     Client, Row,
-    config::Host,
     types::{ToSql, Type},
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::{
-    model::{Stop, TableName},
+    model::{Outage, Stop, TableName},
     platform::{aws::Aws, backoff},
 };
 
@@ -30,9 +31,11 @@ pub struct Database {
     setting: &'static str,
     config: tokio_postgres::Config,
     tls: MakeRustlsConnect,
-    /// Set if the password is an IAM token for this DSQL endpoint.
-    dsql_host: Option<String>,
+    /// Set for DSQL, whose password is an IAM token.
+    pub cluster: Option<Cluster>,
     aws: Aws,
+    /// Statements that each new connection runs first.
+    session: String,
     idle: Mutex<Vec<(Client, Instant)>>,
 }
 
@@ -48,31 +51,44 @@ impl Database {
         if let (None, Ok(password)) = (config.get_password(), std::env::var("PGPASSWORD")) {
             config.password(password);
         }
-        let dsql_host = match config.get_hosts() {
-            [Host::Tcp(host)] if dsql_region(host).is_some() => Some(host.clone()),
-            _ => None,
-        };
-        let (mode, tls) = options.connector(dsql_host.is_some()).map_err(usage)?;
+        let cluster = Cluster::of(&config).map_err(usage)?;
+        let (mode, tls) = options.connector(cluster.as_ref()).map_err(usage)?;
         config.ssl_mode(mode).application_name("dsql-mirror").connect_timeout(Duration::from_secs(10));
         config
             .keepalives_idle(Duration::from_secs(30))
             .keepalives_interval(Duration::from_secs(10))
             .keepalives_retries(3);
-        Ok(Self { setting, config, tls, dsql_host, aws: aws.clone(), idle: Mutex::default() })
+        Ok(Self {
+            setting,
+            config,
+            tls,
+            cluster,
+            aws: aws.clone(),
+            session: String::new(),
+            idle: Mutex::default(),
+        })
+    }
+
+    pub fn with_session(self, session: String) -> Self {
+        Self { session, ..self }
     }
 
     pub async fn connect(&self) -> Result<Client> {
         let mut config = self.config.clone();
-        if let Some(host) = &self.dsql_host {
-            config.password(token(host, config.get_user(), &self.aws).await?);
+        if let Some(cluster) = &self.cluster {
+            config.password(cluster.token(&self.aws).await?);
         }
         let connecting = async {
-            timeout(Duration::from_secs(30), config.connect(self.tls.clone())).await?.map_err(explain)
+            let (client, connection) = config.connect(self.tls.clone()).await.map_err(explain_login)?;
+            tokio::spawn(connection);
+            if !self.session.is_empty() {
+                client.batch_execute(&self.session).await.map_err(explain)?;
+            }
+            anyhow::Ok(client)
         };
-        let (client, connection) =
-            connecting.await.with_context(|| format!("cannot connect to {}", self.setting))?;
-        tokio::spawn(connection);
-        Ok(client)
+        let outcome =
+            timeout(Duration::from_secs(30), connecting).await.unwrap_or_else(|late| Err(late.into()));
+        outcome.with_context(|| format!("cannot connect to {}", self.setting))
     }
 
     /// Runs a short piece of work that may be repeated, on a new connection after each failure.
@@ -80,30 +96,22 @@ impl Database {
     where
         F: Future<Output = Result<(Client, T)>>,
     {
-        let mut delays = backoff().take(5);
-        loop {
-            let idle = self
-                .idle
-                .lock()
-                .expect("no panic")
-                .pop()
-                .filter(|(_, since)| since.elapsed() < CONNECTION_LIFE);
-            let attempt = async {
-                let (client, since) =
-                    if let Some(idle) = idle { idle } else { (self.connect().await?, Instant::now()) };
-                let (client, value) =
-                    timeout(QUERY_TIMEOUT, work(client)).await.context("the query took too long")??;
-                self.idle.lock().expect("no panic").push((client, since));
-                anyhow::Ok(value)
+        let attempt = || async {
+            let (client, since) = match self.take_idle() {
+                Some(idle) => idle,
+                None => (self.connect().await?, Instant::now()),
             };
-            match attempt.await {
-                Ok(value) => return Ok(value),
-                Err(error) => match delays.next().filter(|_| is_passing(&error)) {
-                    Some(delay) => tokio::time::sleep(delay).await,
-                    None => return Err(error),
-                },
-            }
-        }
+            let (client, value) =
+                timeout(QUERY_TIMEOUT, work(client)).await.context("the query took too long")??;
+            self.idle.lock().expect("no panic").push((client, since));
+            Ok(value)
+        };
+        let outcome = attempt.retry(backoff().take(5)).when(is_passing).await;
+        outcome.map_err(|error| if is_passing(&error) { Outage(error).into() } else { error })
+    }
+
+    fn take_idle(&self) -> Option<(Client, Instant)> {
+        self.idle.lock().expect("no panic").pop().filter(|(_, since)| since.elapsed() < CONNECTION_LIFE)
     }
 
     /// Every parameter is text, which the statement casts.
@@ -124,13 +132,32 @@ impl Database {
 pub struct Refusal {
     pub code: String,
     message: String,
+    /// The table and the constraint, if one was broken.
+    pub broken: Option<(TableName, String)>,
 }
 
 pub fn explain(error: tokio_postgres::Error) -> anyhow::Error {
     let Some(refusal) = error.as_db_error() else { return error.into() };
     let code = refusal.code().code().to_owned();
     let message = if code.starts_with("22") { "a value does not fit its type" } else { refusal.message() };
-    anyhow!(Refusal { message: message.into(), code })
+    let broken = match (refusal.schema(), refusal.table(), refusal.constraint()) {
+        (Some(schema), Some(table), Some(constraint)) => {
+            Some((TableName::new(schema, table), constraint.into()))
+        }
+        _ => None,
+    };
+    anyhow!(Refusal { message: message.into(), code, broken })
+}
+
+/// DSQL answers every refused login with "access denied", and gives the cause as a hint. Other
+/// errors lose their hints, which may quote a row.
+fn explain_login(error: tokio_postgres::Error) -> anyhow::Error {
+    let Some((refusal, hint)) = error.as_db_error().and_then(|refusal| Some((refusal, refusal.hint()?)))
+    else {
+        return explain(error);
+    };
+    let message = format!("{}: {hint}", refusal.message());
+    anyhow!(Refusal { message, code: refusal.code().code().into(), broken: None })
 }
 
 pub fn sqlstate(error: &anyhow::Error) -> Option<&str> {
@@ -139,34 +166,10 @@ pub fn sqlstate(error: &anyhow::Error) -> Option<&str> {
 
 /// Conflicts, shutdowns, overload, lost connections, and DSQL's `XX000 server unavailable`.
 fn is_passing(error: &anyhow::Error) -> bool {
-    let passes =
-        |code: &str| ["40", "57", "53", "08", "XX", "OC"].iter().any(|class| code.starts_with(class));
-    Stop::of(error).is_none() && sqlstate(error).is_none_or(passes)
-}
-
-/// Of `CLUSTER.dsql.REGION.on.aws`, or of its private form with `dsql-…`.
-pub fn dsql_region(host: &str) -> Option<&str> {
-    match host.split('.').collect::<Vec<_>>()[..] {
-        [_, service, region, "on", "aws"] if service == "dsql" || service.starts_with("dsql-") => {
-            Some(region)
-        }
-        _ => None,
-    }
-}
-
-async fn token(host: &str, user: Option<&str>, aws: &Aws) -> Result<String> {
-    let region = aws_config::Region::new(dsql_region(host).unwrap_or_default().to_owned());
-    let config = auth_token::Config::builder()
-        .hostname(host)
-        .region(region)
-        .build()
-        .map_err(|error| anyhow!(error))?;
-    let (generator, aws) = (AuthTokenGenerator::new(config), aws.config().await?);
-    let token = match user {
-        Some("admin") => generator.db_connect_admin_auth_token(aws).await,
-        _ => generator.db_connect_auth_token(aws).await,
+    let passes = |code: &str| {
+        ["40", "55000", "57", "53", "08", "XX", "OC"].iter().any(|class| code.starts_with(class))
     };
-    Ok(token.map_err(|error| anyhow!(error)).context("cannot make an IAM token")?.to_string())
+    Stop::of(error).is_none() && sqlstate(error).is_none_or(passes)
 }
 
 pub fn quoted(name: &str) -> String {
@@ -183,17 +186,5 @@ pub fn unconstrained(sql_type: &str) -> String {
         Some((("character", _), _)) => "bpchar".into(),
         Some(((before, _), (_, after))) => format!("{before}{after}"),
         None => sql_type.into(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_dsql_endpoints_get_tokens() {
-        assert_eq!(dsql_region("abc.dsql.eu-west-1.on.aws"), Some("eu-west-1"));
-        assert_eq!(dsql_region("abc.dsql-fnh4.us-east-1.on.aws"), Some("us-east-1"));
-        assert_eq!(dsql_region("abc.dsql.us-east-1.on.aws.example.com"), None);
     }
 }

@@ -15,6 +15,8 @@ use rustls::{
 use tokio_postgres::config::SslMode;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use super::Cluster;
+
 #[derive(Default)]
 pub struct Options {
     mode: Option<String>,
@@ -36,7 +38,8 @@ pub fn split(url: &str) -> (String, Options) {
 }
 
 impl Options {
-    pub fn connector(&self, is_dsql: bool) -> Result<(SslMode, MakeRustlsConnect), String> {
+    pub fn connector(&self, cluster: Option<&Cluster>) -> Result<(SslMode, MakeRustlsConnect), String> {
+        let is_dsql = cluster.is_some();
         let by_default =
             if is_dsql || self.root_file.as_deref() == Some("system") { "verify-full" } else { "prefer" };
         let (mode, checks_chain, checks_name) = match self.mode.as_deref().unwrap_or(by_default) {
@@ -53,7 +56,9 @@ impl Options {
                 WebPkiServerVerifier::builder_with_provider(self.roots()?.into(), provider.clone()).build();
             verifier.map_err(|error| format!("no usable root certificate: {error}"))
         });
+        let other_names = cluster.iter().flat_map(|cluster| cluster.other_names.clone());
         let verifier = Verifier {
+            other_names: other_names.filter_map(|name| name.try_into().ok()).collect(),
             chain: chain.transpose()?,
             checks_name,
             algorithms: provider.signature_verification_algorithms,
@@ -83,6 +88,7 @@ impl Options {
 struct Verifier {
     chain: Option<Arc<WebPkiServerVerifier>>,
     checks_name: bool,
+    other_names: Vec<ServerName<'static>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -96,15 +102,13 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         use CertificateError::{NotValidForName, NotValidForNameContext};
-        match self
-            .chain
-            .as_ref()
-            .map(|chain| chain.verify_server_cert(certificate, intermediates, name, ocsp, now))
-        {
-            Some(Err(Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. })))
-                if !self.checks_name => {}
-            Some(Err(error)) => return Err(error),
-            _ => {}
+        let Some(chain) = &self.chain else { return Ok(ServerCertVerified::assertion()) };
+        let verify =
+            |name: &ServerName| chain.verify_server_cert(certificate, intermediates, name, ocsp, now);
+        match verify(name) {
+            Err(Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }))
+                if !self.checks_name || self.other_names.iter().any(|name| verify(name).is_ok()) => {}
+            outcome => return outcome,
         }
         Ok(ServerCertVerified::assertion())
     }

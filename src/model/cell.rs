@@ -55,6 +55,16 @@ pub fn decimal_text(unscaled: i128, scale: u8) -> String {
     format!("{}{whole}{}{fraction}", if unscaled < 0 { "-" } else { "" }, if scale > 0 { "." } else { "" })
 }
 
+/// JSON has no numbers for these three, so DSQL sends them as text.
+pub fn float_json<F: Into<f64> + Copy + std::fmt::Debug>(number: F) -> String {
+    match number.into() {
+        f64::INFINITY => "\"Infinity\"".into(),
+        f64::NEG_INFINITY => "\"-Infinity\"".into(),
+        wide if wide.is_nan() => "\"NaN\"".into(),
+        _ => format!("{number:?}"),
+    }
+}
+
 /// A column of one of the types in [`super::Kind::data_type`], or of text views.
 pub struct Cells<'a> {
     values: Values<'a>,

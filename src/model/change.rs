@@ -5,7 +5,7 @@ use std::{ops::AddAssign, sync::Arc};
 use arrow_array::{BooleanArray, Int64Array, RecordBatch, cast::AsArray, new_null_array, types::Int64Type};
 use serde::{Deserialize, Serialize};
 
-use super::{Key, TableSchema, Version};
+use super::{Key, TableId, TableSchema, Version};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -17,7 +17,8 @@ pub enum Op {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     Stream,
-    /// Judged like the stream, but its records were counted before: reassembled or replayed.
+    /// Judged like the stream, but its records were counted before: reassembled, replayed, or handed over by a
+    /// second lane.
     Recovered,
     /// Read from the database, or a stored tombstone. Passes the floor and the horizon, and wins ties.
     Scan,
@@ -26,8 +27,7 @@ pub enum Origin {
 /// Some changes to one table.
 #[derive(Clone, Debug)]
 pub struct Changes {
-    /// The table's place in the list of mirrored tables.
-    pub table: usize,
+    pub table: TableId,
     pub origin: Origin,
     pub keys: Vec<Key>,
     pub ops: Vec<Op>,
@@ -38,7 +38,7 @@ pub struct Changes {
 
 impl Changes {
     /// Deletes that are known only by their tombstones.
-    pub fn from_tombstones(table: usize, schema: &TableSchema, tombstones: &[(Key, Version)]) -> Self {
+    pub fn from_tombstones(schema: &TableSchema, tombstones: &[(Key, Version)]) -> Self {
         let layout = schema.arrow();
         let mut columns: Vec<_> =
             layout.fields().iter().map(|f| new_null_array(f.data_type(), tombstones.len())).collect();
@@ -46,7 +46,7 @@ impl Changes {
             Arc::new(Int64Array::from_iter_values(tombstones.iter().map(|(_, version)| version.0)));
         let rows = RecordBatch::try_new(layout, columns).expect("built from this layout");
         let (keys, ops) = tombstones.iter().map(|(key, _)| (*key, Op::Delete)).unzip();
-        Self { table, origin: Origin::Scan, keys, ops, rows }
+        Self { table: schema.id, origin: Origin::Scan, keys, ops, rows }
     }
 
     pub fn versions(&self) -> impl ExactSizeIterator<Item = Version> {
@@ -96,16 +96,20 @@ pub struct Counts {
     /// A piece of a chunked record.
     pub parked: u64,
     pub dead_letter: u64,
+    /// Its table had stopped. It is read again when that catches up, and is not counted again.
+    #[serde(default)]
+    pub deferred: u64,
 }
 
 impl Counts {
-    pub fn by_outcome(&self) -> [(&'static str, u64); 5] {
+    pub fn by_outcome(&self) -> [(&'static str, u64); 6] {
         [
             ("applied", self.applied),
             ("superseded", self.superseded),
             ("excluded", self.excluded),
             ("parked", self.parked),
             ("dead_letter", self.dead_letter),
+            ("deferred", self.deferred),
         ]
     }
 
@@ -121,5 +125,6 @@ impl AddAssign for Counts {
         self.excluded += other.excluded;
         self.parked += other.parked;
         self.dead_letter += other.dead_letter;
+        self.deferred += other.deferred;
     }
 }

@@ -2,18 +2,22 @@
 
 mod cell;
 mod change;
+mod chunk;
+mod errors;
 mod key;
 mod position;
 mod record;
-mod stop;
 mod table;
 mod time;
 
-pub use cell::{Cell, Cells, decimal_text};
+pub use cell::{Cell, Cells, decimal_text, float_json};
 pub use change::{Changes, Counts, Op, Origin};
+pub use chunk::{ChunkId, PieceRole};
+pub use errors::{Fault, Next, Outage, Stop};
 pub use key::{Digest, Key, KeySeed};
-pub use position::{FilePosition, Position, Positions, SequenceNumber, ShardPosition, Start};
-pub use record::{DeadLetter, MAX_RECORD_BYTES, Place, Record};
-pub use stop::Stop;
-pub use table::{Column, Kind, Lookback, Overlap, RESCUED_COLUMN, TableName, TableSchema, VERSION_COLUMN};
+pub use position::{Advance, FilePosition, Position, Positions, SequenceNumber, ShardPosition, Start};
+pub use record::{DeadLetter, MAX_RECORD_BYTES, Offset, Record};
+pub use table::{
+    Column, Kind, Lookback, Overlap, RESCUED_COLUMN, TableId, TableName, TableSchema, VERSION_COLUMN,
+};
 pub use time::{Clock, DAY_MICROS, Epoch, Time, Version};

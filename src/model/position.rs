@@ -64,6 +64,14 @@ impl PartialOrd for SequenceNumber {
     }
 }
 
+/// How far a scan of the database has got. It is stored once the rows before it are committed.
+#[derive(Clone, Debug)]
+pub enum Advance {
+    Page { last: Vec<String>, rows: u64 },
+    Lookback(String),
+    Done,
+}
+
 /// Where to begin without a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use super::{KeySeed, SequenceNumber};
+use super::{KeySeed, SequenceNumber, Time};
 
 pub const MAX_RECORD_BYTES: usize = 10 << 20;
 
@@ -12,23 +12,30 @@ pub const MAX_RECORD_BYTES: usize = 10 << 20;
 pub struct Record {
     /// A source may cut this off anywhere past [`MAX_RECORD_BYTES`].
     pub data: Bytes,
-    pub place: Place,
+    pub offset: Offset,
 }
 
 /// Where a record stands within its file or shard.
 #[derive(Clone, Debug)]
-pub enum Place {
+pub enum Offset {
     Line(u64),
-    Sequence(SequenceNumber),
+    /// With its arrival in the stream.
+    Sequence(SequenceNumber, Time),
     /// The file or shard says it all.
     Whole,
 }
 
-impl fmt::Display for Place {
+impl Offset {
+    pub fn arrival(&self) -> Option<Time> {
+        if let Self::Sequence(_, arrived) = self { Some(*arrived) } else { None }
+    }
+}
+
+impl fmt::Display for Offset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Line(line) => write!(f, ":{line}"),
-            Self::Sequence(sequence) => write!(f, ":{}", sequence.0),
+            Self::Sequence(sequence, _) => write!(f, ":{}", sequence.0),
             Self::Whole => Ok(()),
         }
     }
@@ -48,6 +55,9 @@ pub struct DeadLetter {
 }
 
 impl DeadLetter {
+    /// How the cause ends for a record that is dated in the future.
+    pub const FROM_THE_FUTURE: &str = "is more than five minutes past its arrival";
+
     pub fn new(position: String, cause: String, records: Vec<Bytes>) -> Self {
         let seed = [position.as_bytes(), cause.as_bytes()]
             .into_iter()

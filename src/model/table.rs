@@ -4,6 +4,8 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
 
+use super::{Key, KeySeed};
+
 pub const VERSION_COLUMN: &str = "_cdc_ts_ns";
 pub const RESCUED_COLUMN: &str = "_cdc_rescued";
 
@@ -23,7 +25,25 @@ impl TableName {
         let (schema, table) = text.split_once('.').unwrap_or(("public", text));
         Self::new(schema, table)
     }
+
+    pub fn id(&self) -> TableId {
+        TableId(KeySeed::default().hash(format!("{}\0{}", self.schema, self.table).as_bytes()))
+    }
+
+    /// As it must be typed in a shell, for remedies that are pasted there.
+    pub fn as_argument(&self) -> String {
+        let name = self.to_string();
+        if name.chars().all(|c| c.is_ascii_alphanumeric() || "._".contains(c)) {
+            name
+        } else {
+            format!("'{}'", name.replace('\'', r"'\''"))
+        }
+    }
 }
+
+/// A hash of a table's source name, so it stays the same whichever other tables come and go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TableId(Key);
 
 impl fmt::Display for TableName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -110,6 +130,7 @@ pub enum Overlap {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TableSchema {
+    pub id: TableId,
     pub name: TableName,
     pub target: TableName,
     pub columns: Vec<Column>,

@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 
 pub const DAY_MICROS: i64 = 86_400_000_000;
 
+const AHEAD_OF_ARRIVAL: Duration = Duration::from_secs(5 * 60);
+/// AWS refuses the signature of a clock that is further off.
+const CLOCK_SKEW: Duration = Duration::from_secs(15 * 60);
+
 pub type Time = DateTime<Utc>;
 
 /// A transaction's commit time in nanoseconds (`source.ts_ns`). The highest one wins.
@@ -15,6 +19,16 @@ pub struct Version(pub i64);
 
 impl Version {
     pub const BEFORE_ALL: Self = Self(-1);
+
+    /// The latest commit time that a record can have had if it arrived at `time`.
+    pub fn latest_for(time: Time) -> Self {
+        Self::at(time + AHEAD_OF_ARRIVAL)
+    }
+
+    /// A stored version above this is no real commit time, even if our clock trails the stream's.
+    pub fn ceiling(now: Time) -> Self {
+        Self::latest_for(now + CLOCK_SKEW)
+    }
 
     pub fn at(time: Time) -> Self {
         Self(time.timestamp_micros().saturating_mul(1000))
@@ -53,6 +67,7 @@ impl Clock {
         Self(Arc::new(now))
     }
 
+    #[expect(clippy::disallowed_methods, reason = "this is the clock that is passed in")]
     pub fn system() -> Self {
         Self::new(Utc::now)
     }

@@ -1,24 +1,14 @@
 //! A row above 9 MiB arrives as a main record and fragments, on any shards and in any order.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 
 use super::envelope::Envelope;
-use crate::model::KeySeed;
+use crate::model::{ChunkId, PieceRole};
 
 pub const MAX_FRAGMENTS: u32 = 1024;
 pub const MAX_IMAGE_BYTES: usize = 256 << 20;
-
-/// A hash of DSQL's `chunk_id`, which may be any text.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ChunkId(String);
-
-impl ChunkId {
-    pub fn of(text: &str) -> Self {
-        let key = KeySeed::default().hash(text.as_bytes());
-        Self(format!("{:016x}{:016x}", key.0, key.1))
-    }
-}
 
 /// What a main record says of its image.
 pub struct Claim {
@@ -30,24 +20,50 @@ pub struct Claim {
 #[derive(Clone, Debug)]
 pub struct Piece {
     pub chunk: ChunkId,
-    pub role: Role,
+    pub role: PieceRole,
     pub position: String,
     /// The whole record.
     pub data: Bytes,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    Main { total: u32 },
-    Fragment(u32),
+/// The pieces of one record that have come so far, in whatever form their keeper has them.
+pub struct Pieces<P>(BTreeMap<PieceRole, P>);
+
+impl<P> Default for Pieces<P> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
 }
 
-/// Whether these roles, sorted and distinct, are a main record and all its fragments. If so,
-/// how many fragments that is.
-pub fn complete(mut roles: impl Iterator<Item = Role>) -> Option<usize> {
-    let Role::Main { total } = roles.next()? else { return None };
-    (0..total).all(|index| roles.next() == Some(Role::Fragment(index))).then_some(total as usize)
+impl<P> Pieces<P> {
+    /// Of two main records, or two fragments with one index, the first stays.
+    pub fn add(&mut self, role: PieceRole, piece: P) {
+        let is_second_main = matches!(role, PieceRole::Main { .. }) && self.total().is_some();
+        if !is_second_main {
+            self.0.entry(role).or_insert(piece);
+        }
+    }
+
+    fn total(&self) -> Option<u32> {
+        match self.0.keys().next()? {
+            PieceRole::Main { total } => Some(*total),
+            PieceRole::Fragment(_) => None,
+        }
+    }
+
+    /// Once the main record and all its fragments are here, they are this many, and the first in order.
+    pub fn whole(&self) -> Option<usize> {
+        let total = self.total()?;
+        (0..total).all(|index| self.0.contains_key(&PieceRole::Fragment(index))).then_some(1 + total as usize)
+    }
+
+    pub fn in_order(&self) -> impl Iterator<Item = &P> {
+        self.0.values()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (PieceRole, &mut P)> {
+        self.0.iter_mut().map(|(role, piece)| (*role, piece))
+    }
 }
 
 /// Joins fragment records, given in order, and checks the result.

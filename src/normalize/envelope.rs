@@ -4,10 +4,10 @@ use std::borrow::Cow;
 
 use super::{
     Mark,
-    chunks::{ChunkId, Claim, MAX_FRAGMENTS},
+    chunks::{Claim, MAX_FRAGMENTS},
     json::{Error, Field, Object, Outline, Scanner, Value, read_object},
 };
-use crate::model::{KeySeed, Op, TableName, Version};
+use crate::model::{ChunkId, KeySeed, Op, TableName, Version};
 
 /// The fields as found. Reused from record to record, since each foretells the next.
 #[derive(Default)]
@@ -195,7 +195,7 @@ impl<'a> Envelope<'a> {
         Ok(Event { op, version, schema, table, chunked, spare_chunk: spare.map(|claim| claim.chunk) })
     }
 
-    fn version(&self) -> Option<Version> {
+    pub fn version(&self) -> Option<Version> {
         let nanos = lexical_core::parse(self.head.get(Name::Version).numeral()?.as_bytes());
         nanos.ok().filter(|&nanos| nanos >= 0).map(Version)
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::json::{Object, read_object};
 use crate::model::{
     Cell, Cells, Changes, Kind, Op, RESCUED_COLUMN, TableName, TableSchema, VERSION_COLUMN, Version,
-    decimal_text,
+    decimal_text, float_json,
 };
 
 /// Some changes, ready to be written row by row.
@@ -110,22 +110,13 @@ pub fn value(kind: Kind, cell: &Cell) -> String {
     match (cell, kind) {
         (Cell::Null, _) => "null".into(),
         (Cell::Int(v), _) => v.to_string(),
-        (Cell::Float(v), _) => float(*v),
-        (Cell::Double(v), _) => float(*v),
+        (Cell::Float(v), _) => float_json(*v),
+        (Cell::Double(v), _) => float_json(*v),
         (Cell::Decimal(v), Kind::Decimal { scale, .. }) => format!("\"{}\"", decimal_text(*v, scale)),
         (Cell::Decimal(v), _) => format!("\"{v}\""),
         (Cell::Bool(v), _) => v.to_string(),
         (Cell::Bytes(v), _) => format!("\"{}\"", STANDARD.encode(v)),
         (Cell::Text(v), _) => json!(v).to_string(),
-    }
-}
-
-pub fn float<F: Into<f64> + Copy + std::fmt::Debug>(number: F) -> String {
-    match number.into() {
-        f64::INFINITY => "\"Infinity\"".into(),
-        f64::NEG_INFINITY => "\"-Infinity\"".into(),
-        wide if wide.is_nan() => "\"NaN\"".into(),
-        _ => format!("{number:?}"),
     }
 }
 

@@ -8,19 +8,20 @@ mod rows;
 mod values;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
 use bytes::Bytes;
-use chunks::{ChunkId, Piece, Role};
+use chunks::Piece;
 use envelope::{Envelope, Event};
 use json::{Field, Object};
 use rows::{Layout, Rows};
 
 use crate::{
     model::{
-        Changes, DeadLetter, KeySeed, MAX_RECORD_BYTES, Op, Origin, Record, TableName, TableSchema, Version,
+        Changes, ChunkId, DeadLetter, KeySeed, MAX_RECORD_BYTES, Op, Origin, PieceRole, Record, TableId,
+        TableName, TableSchema, Time, Version,
     },
     schema::Tables,
 };
@@ -40,6 +41,8 @@ pub struct Parsed {
     /// The `data` of rows seen in the watermark table.
     pub markers: Vec<(String, Version)>,
     pub unknown: Unknown,
+    /// How many records each refused table had.
+    pub refused: BTreeMap<TableId, u64>,
     pub excluded: u64,
     pub rescued: u64,
     pub newest: Version,
@@ -61,6 +64,9 @@ pub struct Normalizer {
     layouts: Vec<Layout>,
     by_name:
         HashMap<String, HashMap<String, usize, foldhash::fast::RandomState>, foldhash::fast::RandomState>,
+    by_id: BTreeMap<TableId, usize>,
+    /// Any table that is not among `tables` counts as excluded.
+    ignores_the_rest: bool,
     seed: KeySeed,
     marks_transactions: bool,
 }
@@ -72,7 +78,16 @@ impl Normalizer {
             by_name.entry(table.name.schema.clone()).or_default().insert(table.name.table.clone(), at);
         }
         let layouts = tables.mirrored.iter().cloned().map(Layout::new).collect();
-        Self { tables, layouts, by_name, seed, marks_transactions }
+        let by_id = tables.mirrored.iter().map(|table| table.id).zip(0..).collect();
+        Self { tables, layouts, by_name, by_id, ignores_the_rest: false, seed, marks_transactions }
+    }
+
+    /// One for a second read of the stream, which is made for these tables alone.
+    pub fn only(&self, wanted: &[TableId]) -> Self {
+        let mut tables = self.tables.clone();
+        tables.mirrored.retain(|table| wanted.contains(&table.id));
+        tables.refused.clear();
+        Self { ignores_the_rest: true, ..Self::new(tables, self.seed, self.marks_transactions) }
     }
 
     pub fn seed(&self) -> KeySeed {
@@ -83,36 +98,54 @@ impl Normalizer {
         &self.tables.mirrored
     }
 
+    /// It must be one of [`Self::tables`].
+    pub fn table(&self, id: TableId) -> &Arc<TableSchema> {
+        &self.tables.mirrored[self.by_id[&id]]
+    }
+
     fn find(&self, event: &Event) -> Option<usize> {
         self.by_name.get(&*event.schema)?.get(&*event.table).copied()
     }
 
-    /// `shard` names the file or shard, for dead letters.
-    pub fn parse(&self, shard: &str, records: &[Record], origin: Origin) -> Parsed {
+    /// `shard` names the file or shard, for dead letters. A record that does not say when it arrived did so `now`.
+    pub fn parse(&self, shard: &str, records: &[Record], origin: Origin, now: Time) -> Parsed {
+        let latest_now = Version::latest_for(now);
         let mut pass = Pass::new(self, records.len());
         let mut envelope = Envelope::default();
         for record in records {
-            let position = || format!("{shard}{}", record.place);
+            let position = || format!("{shard}{}", record.offset);
             if record.data.len() > MAX_RECORD_BYTES {
+                if self.ignores_the_rest {
+                    continue;
+                }
                 let cause = "the record is larger than the limit of 10 MiB".into();
                 pass.out.letters.push(DeadLetter::truncated(position(), cause, &record.data));
                 continue;
             }
             // Copies, so that a kept record does not hold its whole page in memory.
             let kept = || Bytes::copy_from_slice(&record.data);
-            match envelope.read(&record.data).and_then(|()| pass.record(&envelope)) {
+            let latest = record.offset.arrival().map_or(latest_now, Version::latest_for);
+            match envelope.read(&record.data).and_then(|()| pass.record(&envelope, latest)) {
                 Ok(None) => {}
                 Ok(Some((chunk, role))) => {
                     pass.out.pieces.push(Piece { chunk, role, position: position(), data: kept() })
                 }
+                // The first read has made that letter, and someone may have dropped it since.
+                Err(_) if self.ignores_the_rest && !self.is_of_our_tables(&record.data) => {}
                 Err(cause) => pass.out.letters.push(DeadLetter::new(position(), cause, vec![kept()])),
             }
         }
         pass.finish(origin)
     }
 
-    /// Applies a chunked record to its reassembled image. The error is the dead letter's cause.
-    pub fn assemble(&self, main: &[u8], fragments: &[Bytes]) -> (Parsed, Result<(), String>) {
+    fn is_of_our_tables(&self, record: &[u8]) -> bool {
+        let mut envelope = Envelope::default();
+        envelope.read(record).is_ok() && envelope.event().is_ok_and(|event| self.find(&event).is_some())
+    }
+
+    /// Joins the pieces that [`chunks::Pieces::whole`] counts. The error is the dead letter's cause.
+    pub fn assemble(&self, pieces: &[Bytes]) -> (Parsed, Result<(), String>) {
+        let (main, fragments) = pieces.split_first().expect("a whole record has its main piece");
         let mut pass = Pass::new(self, 1);
         let mut envelope = Envelope::default();
         let outcome = envelope.read(main).and_then(|()| {
@@ -128,9 +161,12 @@ impl Normalizer {
     }
 
     /// Rows read from a database, one JSON image a line.
-    pub fn scanned(&self, table: usize, images: &str, version: Version) -> Parsed {
-        let (mut pass, op) = (Pass::new(self, 0), Op::Update);
-        let (name, mut image) = (&self.tables.mirrored[table].name, Object::default());
+    pub fn scanned(&self, id: TableId, images: &str, version: Version) -> Parsed {
+        let table = self.by_id[&id];
+        let name = &self.tables.mirrored[table].name;
+        let op = Op::Update;
+        let mut pass = Pass::new(self, 0);
+        let mut image = Object::default();
         for text in images.lines() {
             let read = json::read_object(text, &mut image).map_err(|error| format!("the row {error}"));
             if let Err(cause) = read.and_then(|()| pass.push(table, op, version, image.fields())) {
@@ -168,11 +204,21 @@ impl<'n> Pass<'n> {
     }
 
     /// Returns the record's role if it is a piece of a chunked one.
-    fn record(&mut self, envelope: &Envelope) -> Result<Option<(ChunkId, Role)>, String> {
+    fn record(
+        &mut self,
+        envelope: &Envelope,
+        latest: Version,
+    ) -> Result<Option<(ChunkId, PieceRole)>, String> {
         if let Some(fragment) = envelope.fragment()? {
-            return Ok(Some((fragment.chunk, Role::Fragment(fragment.index))));
+            return Ok(Some((fragment.chunk, PieceRole::Fragment(fragment.index))));
         }
-        let event = envelope.event().inspect_err(|_| self.mark(envelope, true))?;
+        let event = envelope.event();
+        // It would beat every later change, and carry floors, horizons and cuts into the future with it.
+        let version = event.as_ref().map_or_else(|_| envelope.version(), |event| Some(event.version));
+        if let Some(version) = version.filter(|version| *version > latest) {
+            return Err(format!("the record's commit time, {version}, {}", DeadLetter::FROM_THE_FUTURE));
+        }
+        let event = event.inspect_err(|_| self.mark(envelope, true))?;
         self.out.newest = self.out.newest.max(event.version);
         self.out.unwanted_chunks.extend(event.spare_chunk.clone());
         let waits = event.chunked.as_ref().filter(|_| !self.is_excluded(&event));
@@ -181,7 +227,7 @@ impl<'n> Pass<'n> {
             if self.normalizer.find(&event).is_none() {
                 self.out.unknown.insert((event.name(), None));
             }
-            return Ok(Some((claim.chunk.clone(), Role::Main { total: claim.total })));
+            return Ok(Some((claim.chunk.clone(), PieceRole::Main { total: claim.total })));
         }
         self.out.unwanted_chunks.extend(event.chunked.iter().map(|claim| claim.chunk.clone()));
         self.apply(&event, envelope.image(event.op)).map(|()| None)
@@ -194,7 +240,11 @@ impl<'n> Pass<'n> {
     }
 
     fn is_excluded(&self, event: &Event) -> bool {
-        let (tables, name) = (&self.normalizer.tables, event.name());
+        let Normalizer { tables, ignores_the_rest, .. } = self.normalizer;
+        if *ignores_the_rest {
+            return self.normalizer.find(event).is_none();
+        }
+        let name = event.name();
         !tables.filter.admits(&name) || tables.keyless.contains(&name)
     }
 
@@ -203,6 +253,10 @@ impl<'n> Pass<'n> {
             return self.push(table, event.op, event.version, image);
         }
         let name = event.name();
+        if self.normalizer.tables.refused.contains_key(&name) {
+            *self.out.refused.entry(name.id()).or_default() += 1;
+            return Ok(());
+        }
         if self.normalizer.tables.watermarks.as_ref() == Some(&name) {
             let data = image.iter().find(|(name, _)| name == "data").and_then(|(_, value)| value.text());
             self.out.markers.extend(data.map(|data| (data.into_owned(), event.version)));
@@ -222,9 +276,7 @@ impl<'n> Pass<'n> {
     }
 
     fn finish(mut self, origin: Origin) -> Parsed {
-        let tables = self.rows.into_iter().enumerate();
-        let changes =
-            tables.filter_map(|(table, rows)| Some(rows?.finish(table, origin, self.normalizer.seed)));
+        let changes = self.rows.into_iter().flatten().map(|rows| rows.finish(origin, self.normalizer.seed));
         self.out.changes = changes.filter(|changes| !changes.keys.is_empty()).collect();
         self.out
     }

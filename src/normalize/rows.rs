@@ -127,11 +127,11 @@ impl<'n> Rows<'n> {
         self.columns.into_iter().take(self.layout.table.columns.len()).map(Builder::finish).collect()
     }
 
-    pub fn finish(self, table: usize, origin: Origin, seed: KeySeed) -> Changes {
+    pub fn finish(self, origin: Origin, seed: KeySeed) -> Changes {
         let columns: Vec<_> = self.columns.into_iter().map(Builder::finish).collect();
         let keys = seed.keys(self.layout.table.key.iter().map(|&at| &columns[at]));
         let rows = RecordBatch::try_new(self.layout.arrow.clone(), columns).expect("built from this layout");
-        Changes { table, origin, keys, ops: self.ops, rows }
+        Changes { table: self.layout.table.id, origin, keys, ops: self.ops, rows }
     }
 }
 

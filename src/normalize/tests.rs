@@ -10,9 +10,11 @@ use super::{
 };
 use crate::{
     config::Config,
-    model::{KeySeed, Origin, Place, Record},
+    model::{KeySeed, Offset, Origin, Record, Time},
     schema,
 };
+
+const NOW: Time = Time::from_timestamp(1_790_000_000, 0).unwrap();
 
 fn normalizer(sql_type: &str) -> Normalizer {
     let tables = schema::parse(&format!("CREATE TABLE t (id int PRIMARY KEY, v {sql_type})")).unwrap();
@@ -24,7 +26,7 @@ fn normalizer(sql_type: &str) -> Normalizer {
 }
 
 fn parse(normalizer: &Normalizer, record: impl Into<bytes::Bytes>) -> Parsed {
-    normalizer.parse("test", &[Record { data: record.into(), place: Place::Whole }], Origin::Stream)
+    normalizer.parse("test", &[Record { data: record.into(), offset: Offset::Whole }], Origin::Stream, NOW)
 }
 
 fn record(wire: &str) -> String {
@@ -46,7 +48,7 @@ fn stored(sql_type: &str, wire: &str) -> (String, bool) {
 }
 
 #[test]
-fn b3_what_a_column_cannot_hold_is_rescued_and_never_wrapped_rounded_or_zeroed() {
+fn what_a_column_cannot_hold_is_rescued_and_never_wrapped_rounded_or_zeroed() {
     for (sql_type, values) in [
         ("integer", &["2147483648", "1.5", "\"1\"", "true", "1e99"][..]),
         ("bigint", &["9223372036854775808", "-9223372036854775809", "[]"]),
@@ -129,8 +131,7 @@ fn a_checksum_may_be_signed_or_not() {
     for (claimed, is_right) in [(i64::from(crc), true), (crc.cast_signed().into(), true), (1, false)] {
         let claim = json!({"after": {"chunk_id": "c", "total_fragments": 1, "crc32c": claimed.to_string()}});
         let main = json!({"type": "chunked", "op": "c", "chunked": claim, "source": {"ts_ns": 1, "schema": "public", "table": "t"}});
-        let (parsed, outcome) =
-            normalizer.assemble(main.to_string().as_bytes(), &[fragment.to_string().into()]);
+        let (parsed, outcome) = normalizer.assemble(&[main.to_string().into(), fragment.to_string().into()]);
         assert_eq!((outcome.is_ok(), parsed.changes.len()), (is_right, usize::from(is_right)));
     }
 }
@@ -188,7 +189,7 @@ proptest! {
         for (bytes, next) in records.iter().zip(records.iter().cycle().skip(1)) {
             let parsed = parse(&normalizer, bytes.clone());
             prop_assert_eq!(parsed.changes.len() + parsed.letters.len() + parsed.pieces.len() + parsed.excluded as usize, 1);
-            normalizer.assemble(bytes, &[next.clone().into()]).1.ok();
+            normalizer.assemble(&[bytes.clone().into(), next.clone().into()]).1.ok();
             if let Ok(text) = std::str::from_utf8(bytes) {
                 let is_json = text.trim_start().starts_with('{') && serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok();
                 // serde passes over half a surrogate pair in a name only when it is ignoring the name.
@@ -212,8 +213,8 @@ proptest! {
             (lines.collect::<Vec<_>>(), letters.collect::<Vec<_>>(), pieces.collect::<Vec<_>>())
         };
         let alone: Vec<_> = records.iter().map(|bytes| parse(&normalizer, bytes.clone())).collect();
-        let page: Vec<_> = records.into_iter().map(|bytes| Record { data: bytes.into(), place: Place::Whole }).collect();
-        prop_assert_eq!(outcomes(&[normalizer.parse("test", &page, Origin::Stream)]), outcomes(&alone));
+        let page: Vec<_> = records.into_iter().map(|bytes| Record { data: bytes.into(), offset: Offset::Whole }).collect();
+        prop_assert_eq!(outcomes(&[normalizer.parse("test", &page, Origin::Stream, NOW)]), outcomes(&alone));
     }
 }
 

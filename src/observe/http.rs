@@ -38,7 +38,9 @@ pub async fn serve(address: SocketAddr, board: Arc<Board>) -> Result<()> {
         .route("/", get(home))
         .route(
             "/livez",
-            get(|State(board): Shared| async move { probe(!board.is_stuck(), "the loop is stuck") }),
+            get(|State(board): Shared| async move {
+                probe(!board.turning.stuck.is_cancelled(), "the loop is stuck")
+            }),
         )
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
@@ -57,8 +59,8 @@ fn probe(passes: bool, otherwise: &str) -> (StatusCode, String) {
 /// A standby is ready, or a rollout would wait for it while it waits for the old worker to go.
 async fn ready(State(board): Shared) -> impl IntoResponse {
     let status = board.status();
-    let is_working =
-        status.role == Role::Holder && !board.is_stuck() && !board.posted().trouble.contains_key("sink");
+    let is_held_up = ["sink", "stalled"].iter().any(|kind| board.posted().trouble.contains_key(*kind));
+    let is_working = status.role == Role::Holder && !is_held_up;
     probe(is_working || status.role == Role::Standby, &status.summary)
 }
 

@@ -6,7 +6,7 @@ use prometheus::{
     core::Collector, exponential_buckets,
 };
 
-use super::{Role, Status};
+use super::{Role, Status, TableCondition};
 use crate::model::Counts;
 
 pub struct Metrics {
@@ -82,7 +82,10 @@ impl Metrics {
                 &registry,
                 Histogram::with_opts(commits.buckets(exponential_buckets(0.01, 2.0, 14).expect("valid"))),
             ),
-            commit_failures: counter("commit_failures_total", "Attempts to commit that failed."),
+            commit_failures: counter(
+                "commit_failures_total",
+                "Failed attempts to open a table or commit to it.",
+            ),
             source_throttles: counter("source_throttles_total", "Reads that Kinesis throttled."),
             retention: gauge("source_retention_seconds", "How long Kinesis keeps records; 0 for files."),
             upstream_active: gauges("upstream_active", "Whether DSQL reports its stream ACTIVE.", "stream"),
@@ -169,6 +172,25 @@ impl Metrics {
             tables("table_complete", "0 while a table waits for a scan or is being scanned.", &|table| {
                 flag(table.complete)
             });
+            tables(
+                "table_lag_seconds",
+                "Age of the moment up to which a table holds the stream.",
+                &|table| table.lag_seconds,
+            );
+            tables(
+                "table_retention_left_seconds",
+                "Time until the stream drops records that a stopped table lacks.",
+                &|table| table.seconds_left,
+            );
+            let options = Opts::new("table_state", "1 for the state that a table is in, 0 for the others.");
+            let states = add(&now, GaugeVec::new(options, &["table", "state"]));
+            for table in &status.tables {
+                for state in TableCondition::ALL {
+                    states
+                        .with_label_values(&[&table.name, state.name()])
+                        .set(u8::from(table.state == state).into());
+                }
+            }
         }
         TextEncoder::new()
             .encode_to_string(&[self.registry.gather(), now.gather()].concat())

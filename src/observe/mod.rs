@@ -5,6 +5,7 @@ pub mod logs;
 mod metrics;
 mod page;
 mod status;
+pub mod turning;
 pub mod upstream;
 
 use std::{
@@ -14,19 +15,18 @@ use std::{
 };
 
 pub use metrics::Metrics;
-pub use status::{Role, Severity, ShardStatus, Status, TableStatus, Trouble, span};
-use tokio::time::Instant;
+pub use status::{Role, Severity, ShardStatus, Status, TableCondition, TableStatus, Trouble, span};
+use turning::Turning;
 
 use crate::model::Clock;
 
-/// Every call that the loop waits on times out well within this.
-const STUCK_AFTER: Duration = Duration::from_secs(30 * 60);
 const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 const SAMPLES: usize = 120;
 
 /// Where the parts of the mirror post how they are doing.
 pub struct Board {
     pub metrics: Metrics,
+    pub turning: Turning,
     clock: Clock,
     posted: Mutex<Posted>,
 }
@@ -35,7 +35,6 @@ struct Posted {
     status: Status,
     trouble: BTreeMap<String, Trouble>,
     retention: Option<Duration>,
-    last_beat: Instant,
     history: VecDeque<Sample>,
 }
 
@@ -51,10 +50,9 @@ impl Board {
             status: Status::default(),
             trouble: BTreeMap::new(),
             retention: None,
-            last_beat: Instant::now(),
             history: VecDeque::new(),
         };
-        Arc::new(Self { metrics: Metrics::new(), clock, posted: posted.into() })
+        Arc::new(Self { metrics: Metrics::new(), turning: Turning::default(), clock, posted: posted.into() })
     }
 
     fn posted(&self) -> MutexGuard<'_, Posted> {
@@ -63,9 +61,8 @@ impl Board {
 
     /// Also shows that the loop is turning.
     pub fn post(&self, change: impl FnOnce(&mut Status)) {
-        let mut posted = self.posted();
-        change(&mut posted.status);
-        posted.last_beat = Instant::now();
+        change(&mut self.posted().status);
+        self.turning.note_turn();
     }
 
     /// Raises or clears one kind of trouble, and logs it when that is news.
@@ -84,14 +81,29 @@ impl Board {
         }
     }
 
+    /// Replaces all trouble whose kind is `family/…`. Each comes with the rest of its kind.
+    pub fn set_troubles(&self, family: &str, troubles: impl IntoIterator<Item = (String, Trouble)>) {
+        let mut all: BTreeMap<_, _> = self.troubles_in(family).into_iter().map(|name| (name, None)).collect();
+        all.extend(troubles.into_iter().map(|(name, trouble)| (name, Some(trouble))));
+        for (name, trouble) in all {
+            self.set_trouble(&format!("{family}/{name}"), trouble);
+        }
+    }
+
+    /// The rest of each raised kind that is `family/…`.
+    pub fn troubles_in(&self, family: &str) -> Vec<String> {
+        let prefix = format!("{family}/");
+        self.posted().trouble.keys().filter_map(|kind| kind.strip_prefix(&prefix)).map(String::from).collect()
+    }
+
     /// How long the source keeps records.
     pub fn set_retention(&self, retention: Duration) {
         self.posted().retention = Some(retention);
         self.metrics.retention.set(retention.as_secs_f64());
     }
 
-    pub fn is_stuck(&self) -> bool {
-        self.posted().last_beat.elapsed() > STUCK_AFTER
+    pub fn retention(&self) -> Option<Duration> {
+        self.posted().retention
     }
 
     pub fn status(&self) -> Status {
@@ -126,13 +138,22 @@ impl Board {
             let warning = || {
                 Trouble::warning(
                     "the mirror is behind by more than half of the stream's retention",
-                    "Raise it before records are lost: aws kinesis increase-stream-retention-period",
+                    "Raise it before records are lost: aws kinesis increase-stream-retention-period --stream-name NAME \
+                     --retention-period-hours HOURS",
                 )
             };
             self.set_trouble("retention", is_close.then(warning));
             if round % 12 == 0 && status.role == Role::Holder {
-                let (unhealthy, dead_letters) = (u8::from(!status.healthy), status.dead_letters);
-                tracing::info!(unhealthy, lag_seconds, dead_letters, records_per_second, "health");
+                tracing::info!(
+                    unhealthy = u8::from(!status.healthy),
+                    lag_seconds,
+                    dead_letters = status.dead_letters,
+                    records_per_second,
+                    failing_tables = status.count(TableCondition::Failing),
+                    paused_tables = status.count(TableCondition::Paused),
+                    catching_up_tables = status.count(TableCondition::CatchingUp),
+                    "health"
+                );
             }
         }
     }

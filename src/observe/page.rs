@@ -3,12 +3,12 @@
 use html_escape::encode_text;
 use indicatif::HumanCount;
 
-use super::{Role, SAMPLES, Sample, Severity, Status, span};
+use super::{Role, SAMPLES, Sample, Severity, Status, TableCondition, span};
 use crate::model::Version;
 
 pub fn render(status: &Status, history: &[Sample]) -> String {
-    let is_well =
-        status.is_fresh() && status.trouble.is_empty() && status.tables.iter().all(|table| table.complete);
+    let all_follow = status.count(TableCondition::Following) == status.tables.len();
+    let is_well = status.is_fresh() && status.trouble.is_empty() && all_follow;
     let tone = match (status.healthy, is_well) {
         (false, _) => "error",
         (true, false) => "warning",
@@ -49,7 +49,7 @@ pub fn render(status: &Status, history: &[Sample]) -> String {
         } else {
             format!("{} → {}", table.name, table.target)
         };
-        let state = table.scan.clone().unwrap_or("following".into());
+        let state = table.describe();
         vec![
             name,
             state,

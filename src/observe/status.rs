@@ -14,7 +14,7 @@ pub struct Status {
     pub summary: String,
     pub role: Role,
     pub updated_at: Time,
-    /// Everything that reached the source before this is in the sink.
+    /// Everything that reached the source before this is in the sink, in every table.
     pub read_to: Option<Time>,
     pub lag_seconds: Option<f64>,
     pub commit_interval_seconds: f64,
@@ -47,7 +47,18 @@ pub enum Role {
 pub struct TableStatus {
     pub name: String,
     pub target: String,
-    /// None for a sink that cannot be read back.
+    pub state: TableCondition,
+    /// Why it is failing or paused.
+    pub reason: Option<String>,
+    pub remedy: Option<String>,
+    /// Everything that reached the source before this is in this table.
+    pub read_to: Option<Time>,
+    pub lag_seconds: Option<f64>,
+    pub cut_ts_ns: Option<i64>,
+    /// While it is behind the others: when the first records that it lacks leave the stream.
+    pub records_expire_at: Option<Time>,
+    pub seconds_left: Option<f64>,
+    /// None for a sink that cannot be read back, and for a table that is not open.
     pub rows: Option<u64>,
     pub newest_ts_ns: Option<i64>,
     /// From the source's commit of its newest change to the sink's.
@@ -55,6 +66,51 @@ pub struct TableStatus {
     /// False while it waits for a scan or is being scanned.
     pub complete: bool,
     pub scan: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TableCondition {
+    #[default]
+    Following,
+    /// Being opened or scanned.
+    Loading,
+    CatchingUp,
+    Failing,
+    Paused,
+}
+
+impl TableCondition {
+    pub const ALL: [Self; 5] =
+        [Self::Following, Self::Loading, Self::CatchingUp, Self::Failing, Self::Paused];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Following => "following",
+            Self::Loading => "loading",
+            Self::CatchingUp => "catching_up",
+            Self::Failing => "failing",
+            Self::Paused => "paused",
+        }
+    }
+}
+
+impl TableStatus {
+    /// Its state, for people.
+    pub fn describe(&self) -> String {
+        let state = match (self.state, &self.scan) {
+            (TableCondition::Following | TableCondition::Loading, Some(scan)) => return scan.clone(),
+            (TableCondition::Following, None) => return "following".into(),
+            (TableCondition::Loading, None) => return "opening".into(),
+            (other, _) => other.name().replace('_', " "),
+        };
+        let lag = self.lag_seconds.map(|lag| format!(", {} behind", span(lag)));
+        let left = self.seconds_left.map(|left| match left {
+            0.0 => "; its records are leaving the stream".into(),
+            _ => format!("; its records leave the stream in {}", span(left)),
+        });
+        state + &lag.unwrap_or_default() + &left.unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -96,22 +152,48 @@ impl Status {
         let behind = |time: Option<Time>| time.map(|time| (now - time).as_seconds_f64().max(0.0));
         self.lag_seconds = behind(self.read_to);
         self.shards.iter_mut().for_each(|shard| shard.lag_seconds = behind(shard.read_to));
+        for table in &mut self.tables {
+            table.lag_seconds = behind(table.read_to);
+            table.seconds_left = table.records_expire_at.map(|at| (at - now).as_seconds_f64().max(0.0));
+        }
         self.trouble.sort_by_key(|trouble| trouble.severity);
         self.healthy = self.trouble.iter().all(|trouble| trouble.severity != Severity::Error);
-        let incomplete = self.tables.iter().filter(|table| !table.complete).count();
-        let state = match (self.role, self.lag_seconds) {
-            _ if !self.healthy => "In trouble".into(),
-            (Role::Starting, _) => "Starting".into(),
-            (Role::Stopped, _) => "Stopped".into(),
-            _ if incomplete > 0 => format!("Healthy, loading {incomplete} of {} tables", self.tables.len()),
-            _ if self.is_fresh() => "Healthy and fresh".into(),
-            _ => "Healthy, catching up".to_owned(),
-        };
-        self.summary = match self.lag_seconds {
-            Some(lag) => format!("{state}: {} behind the stream", span(lag)),
-            None => state,
-        };
+        self.summary = self.verdict();
+        if let Some(lag) = self.lag_seconds {
+            self.summary += &format!(": {} behind the stream", span(lag));
+        }
+        match self.trouble.iter().filter(|trouble| trouble.severity == Severity::Warning).count() {
+            0 => {}
+            1 => self.summary += "; 1 warning",
+            count => self.summary += &format!("; {count} warnings"),
+        }
         self
+    }
+
+    fn verdict(&self) -> String {
+        let all = self.tables.len();
+        let [failing, paused, catching_up] =
+            [TableCondition::Failing, TableCondition::Paused, TableCondition::CatchingUp]
+                .map(|state| self.count(state));
+        let is_loading = |table: &&TableStatus| !table.complete || table.state == TableCondition::Loading;
+        let loading = self.tables.iter().filter(is_loading).count();
+        match self.role {
+            _ if !self.healthy && failing + paused > 0 => {
+                format!("In trouble, {} of {all} tables stopped", failing + paused)
+            }
+            _ if !self.healthy => "In trouble".into(),
+            Role::Starting => "Starting".into(),
+            Role::Stopped => "Stopped".into(),
+            _ if paused > 0 => format!("Healthy, {paused} of {all} tables paused"),
+            _ if catching_up > 0 => format!("Healthy, {catching_up} of {all} tables catching up"),
+            _ if loading > 0 => format!("Healthy, loading {loading} of {all} tables"),
+            _ if self.is_fresh() => "Healthy and fresh".into(),
+            _ => "Healthy, catching up".into(),
+        }
+    }
+
+    pub fn count(&self, state: TableCondition) -> usize {
+        self.tables.iter().filter(|table| table.state == state).count()
     }
 
     pub fn is_fresh(&self) -> bool {

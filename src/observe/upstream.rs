@@ -6,16 +6,27 @@ use anyhow::Result;
 use aws_sdk_dsql::{Client, error::ProvideErrorMetadata, types::StreamStatus};
 
 use super::{Board, Trouble};
-use crate::platform::aws::{Aws, explain};
+use crate::platform::aws::{Aws, Call, explain};
 
-/// None while the stream is active.
+/// None while the stream is active. The ids are bare, so `aws` must be in the stream's account and Region.
 pub async fn trouble(aws: &Aws, cluster: &str, stream: &str) -> Result<Option<Trouble>> {
     let request =
-        Client::new(aws.config().await?).get_stream().cluster_identifier(cluster).stream_identifier(stream);
+        Client::new(&*aws.config().await?).get_stream().cluster_identifier(cluster).stream_identifier(stream);
     let (status, reason) = match request.send().await {
         Ok(reply) => (reply.status, reply.status_reason.map(|reason| format!(" ({})", reason.error))),
-        Err(error) if error.code() == Some("ResourceNotFoundException") => (StreamStatus::Deleted, None),
-        Err(error) => return Err(explain("GetStream", error)),
+        Err(error) if error.code() == Some("ResourceNotFoundException") => {
+            let region = aws.region().await?;
+            return Ok(Some(Trouble::error(
+                format!("DSQL finds no stream {stream} of cluster {cluster} in this account in {region}"),
+                "Compare source.dsql_cluster and source.dsql_stream with `aws dsql list-streams`. The call is made \
+                 in the Kinesis stream's Region, as source.role_arn if that is set. If the stream is gone, create a \
+                 new one, then run `dsql-mirror backfill`.",
+            )));
+        }
+        Err(error) => {
+            let call = Call::new("dsql:GetStream", &format!("cluster/{cluster}/stream/{stream}"));
+            return Err(explain("GetStream", error).context(call));
+        }
     };
     let message = format!("DSQL reports its stream {stream} as {status}{}", reason.unwrap_or_default());
     Ok(match status {
@@ -40,7 +51,7 @@ pub async fn watch(aws: &Aws, cluster: &str, stream: &str, board: &Board) {
         let unknown = outcome.as_ref().err().map(|error| {
             Trouble::warning(
                 format!("cannot ask DSQL how its stream is: {error:#}"),
-                "Allow dsql:GetStream on it.",
+                "Allow dsql:GetStream on it, to source.role_arn if that is set.",
             )
         });
         board.set_trouble("upstream_unknown", unknown);

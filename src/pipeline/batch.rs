@@ -3,15 +3,12 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    model::{Changes, Counts, DeadLetter, Origin, Positions, Time, Version},
-    normalize::{
-        Mark, Parsed, Unknown,
-        chunks::{ChunkId, Piece},
-    },
-    scan::Advance,
+    model::{Advance, Changes, Counts, DeadLetter, Origin, TableId},
+    normalize::{Mark, Parsed, Unknown, chunks::Piece},
+    store::Receipts,
 };
 
-const MAX_SCRAPS: usize = 2048;
+const MAX_SMALL_PARTS: usize = 2048;
 
 #[derive(Default)]
 pub struct Batch {
@@ -21,48 +18,17 @@ pub struct Batch {
     pub marks: Vec<Mark>,
     pub unknown: Unknown,
     pub receipts: Receipts,
-    /// Scans' progress, by table.
-    pub advances: Vec<(usize, Advance)>,
+    /// Scans' progress.
+    pub advances: Vec<(TableId, Advance)>,
+    /// Tables that had records, and no schema to read them by.
+    pub refused: BTreeSet<TableId>,
     /// Of records that are not changes.
     pub counts: Counts,
+    pub rescued: u64,
     pub records: usize,
     pub bytes: usize,
     /// Small changes that were added since they were last joined.
-    scraps: usize,
-}
-
-/// What the checkpoint may record once every change read up to here is in the sink.
-#[derive(Default)]
-pub struct Receipts {
-    pub positions: Positions,
-    pub read_to: Option<Time>,
-    pub heartbeat: Option<Version>,
-    /// Sets of pieces that are used up; later copies of them are dropped.
-    pub completed_chunks: BTreeSet<ChunkId>,
-    /// Sets that became dead letters, and may be tried again.
-    pub failed_chunks: BTreeSet<ChunkId>,
-    pub replayed_letters: BTreeSet<String>,
-    pub finished_requests: Vec<String>,
-}
-
-impl Receipts {
-    pub fn add(&mut self, later: Self) {
-        self.positions.extend(later.positions);
-        self.read_to = later.read_to.or(self.read_to);
-        self.heartbeat = self.heartbeat.max(later.heartbeat);
-        self.completed_chunks.extend(later.completed_chunks);
-        self.failed_chunks.extend(later.failed_chunks);
-        self.replayed_letters.extend(later.replayed_letters);
-        self.finished_requests.extend(later.finished_requests);
-    }
-
-    /// Whether there is more than positions, which can wait for the lease's next renewal.
-    pub fn is_pressing(&self) -> bool {
-        !(self.completed_chunks.is_empty()
-            && self.failed_chunks.is_empty()
-            && self.replayed_letters.is_empty()
-            && self.finished_requests.is_empty())
-    }
+    small_parts: usize,
 }
 
 pub fn bytes_of(parsed: &Parsed) -> usize {
@@ -74,38 +40,46 @@ pub fn bytes_of(parsed: &Parsed) -> usize {
 
 impl Batch {
     pub fn add(&mut self, parsed: Parsed, origin: Origin) {
-        let (dead_letter, parked) = (parsed.letters.len() as u64, parsed.pieces.len() as u64);
+        let others = Counts {
+            excluded: parsed.excluded,
+            dead_letter: parsed.letters.len() as u64,
+            parked: parsed.pieces.len() as u64,
+            deferred: parsed.refused.values().sum(),
+            ..Counts::default()
+        };
         if origin == Origin::Stream {
-            self.counts += Counts { excluded: parsed.excluded, dead_letter, parked, ..Counts::default() };
+            self.counts += others;
         }
         self.records += parsed.changes.iter().map(|changes| changes.keys.len()).sum::<usize>();
-        self.records += (dead_letter + parked + parsed.excluded) as usize;
+        self.records += others.total() as usize;
+        self.rescued += parsed.rescued;
         self.bytes += bytes_of(&parsed);
-        self.scraps += parsed.changes.iter().filter(|changes| is_scrap(changes)).count();
+        self.small_parts += parsed.changes.iter().filter(|changes| is_small(changes)).count();
         self.changes.extend(parsed.changes);
         self.letters.extend(parsed.letters);
         self.pieces.extend(parsed.pieces);
+        self.refused.extend(parsed.refused.into_keys());
         self.marks.extend(parsed.marks);
         self.unknown.extend(parsed.unknown);
         self.receipts.completed_chunks.extend(parsed.unwanted_chunks);
-        if self.scraps >= MAX_SCRAPS {
-            self.join_scraps();
+        if self.small_parts >= MAX_SMALL_PARTS {
+            self.join_small_parts();
         }
     }
 
     /// A page of many tables gives each a few rows, whose columns take more room than their values.
-    fn join_scraps(&mut self) {
-        let mut scraps: Vec<_> = self.changes.extract_if(.., |changes| is_scrap(changes)).collect();
-        scraps.sort_by_key(|changes| changes.table);
-        for scraps in scraps.chunk_by(|a, b| a.table == b.table) {
-            let joined = Changes::concat(scraps);
-            self.bytes = self.bytes + joined.bytes() - scraps.iter().map(Changes::bytes).sum::<usize>();
+    fn join_small_parts(&mut self) {
+        let mut parts: Vec<_> = self.changes.extract_if(.., |changes| is_small(changes)).collect();
+        parts.sort_by_key(|changes| changes.table);
+        for parts in parts.chunk_by(|a, b| a.table == b.table) {
+            let joined = Changes::concat(parts);
+            self.bytes = self.bytes + joined.bytes() - parts.iter().map(Changes::bytes).sum::<usize>();
             self.changes.push(joined);
         }
-        self.scraps = 0;
+        self.small_parts = 0;
     }
 }
 
-fn is_scrap(changes: &Changes) -> bool {
+fn is_small(changes: &Changes) -> bool {
     changes.origin == Origin::Stream && changes.keys.len() < 100 && changes.bytes() < 64 << 10
 }

@@ -1,41 +1,53 @@
 //! Stores, replays and drops the records that could not be applied.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Result, ensure};
 
-use super::{batch::Batch, commit::Merges, session::Session};
+use super::{batch::Batch, context::Context, lane::Lane, table::Roster};
 use crate::{
-    model::{DeadLetter, Origin, Place, Record, Stop},
-    normalize::flat::Flat,
-    store::{Lease, letters},
+    model::{DeadLetter, Offset, Origin, Record, Stop},
+    normalize::{Normalizer, Parsed, flat::Flat},
+    state::Merge,
+    store::{
+        Lease, Receipts,
+        letters::{self, LetterFile, StoredLetter},
+    },
 };
 
-impl Session<'_> {
-    /// Part of step 2. Returns whether any were new.
-    pub async fn store_letters(&mut self, batch: &mut Batch, merges: &Merges) -> Result<bool> {
+pub struct DeadLetters {
+    context: Arc<Context>,
+    /// Of those that are stored.
+    ids: BTreeSet<String>,
+    /// Requests whose letters are on their way to the sink.
+    replays: Vec<String>,
+}
+
+impl DeadLetters {
+    pub async fn load(context: Arc<Context>) -> Result<Self> {
+        Ok(Self { ids: letters::ids(&context.lease).await?, replays: Vec::new(), context })
+    }
+
+    /// Part of step 2. If any are new, returns all the files for the caller to name.
+    pub async fn store(
+        &mut self,
+        batch: &mut Batch,
+        merges: &[Merge],
+        lane: &mut Lane,
+    ) -> Result<Option<Vec<LetterFile>>> {
         let mut new = std::mem::take(&mut batch.letters);
-        for merge in merges.values() {
-            new.extend(merge.refused.iter().map(|(change, cause)| {
-                let record = Flat::new(&merge.table, &merge.changes[change.at.0 as usize])
-                    .record(change.at.1 as usize);
-                DeadLetter::new(
-                    format!("{} at {}", merge.table.name, change.version.0),
-                    cause.clone(),
-                    vec![record],
-                )
-            }));
-        }
+        new.extend(merges.iter().flat_map(refused_changes));
         new.retain(|letter| {
             // A letter that was replayed and has failed in the same way stays.
-            batch.receipts.replayed_letters.remove(&letter.id);
-            self.hold.iter_mut().for_each(|hold| hold.keep_letter(&letter.id));
-            self.letter_ids.insert(letter.id.clone())
+            lane.amend_receipts(&mut batch.receipts, |receipts| {
+                _ = receipts.replayed_letters.remove(&letter.id)
+            });
+            self.ids.insert(letter.id.clone())
         });
-        let Some(first) = new.first() else { return Ok(false) };
-        let most = self.pipeline.config.limits.dead_letters;
+        let Some(first) = new.first() else { return Ok(None) };
+        let most = self.context.config.limits.dead_letters;
         ensure!(
-            self.letter_ids.len() - batch.receipts.replayed_letters.len().min(self.letter_ids.len()) <= most,
+            self.ids.len().saturating_sub(batch.receipts.replayed_letters.len()) <= most,
             Stop::Attention(format!(
                 "more than {most} dead letters would be waiting (limits.dead_letters). The next is {}: {}. Mend the \
                  cause, then use `dsql-mirror dead-letters replay` or `drop`",
@@ -48,60 +60,87 @@ impl Session<'_> {
             cause = first.cause,
             "storing dead letters"
         );
-        let files = letters::add(&self.lease, &new, self.pipeline.clock.now()).await?;
-        self.lease.manifest().letters = files;
-        Ok(true)
+        letters::add(&self.context.lease, &new, self.context.clock.now()).await.map(Some)
     }
 
-    /// The letters go down the ordinary path, and leave at the checkpoint that follows them.
-    pub async fn replay(&mut self, request: String, ids: &BTreeSet<String>) -> Result<()> {
-        self.commit().await?;
-        // Committing may replace files, so each is found anew by the letters that are left.
-        let mut left = ids.clone();
-        loop {
-            let (files, mut found) = (self.lease.manifest().letters.clone(), Vec::new());
-            for file in files {
-                found.extend(
-                    letters::read(&self.lease.store, &file)
-                        .await?
-                        .into_iter()
-                        .filter(|l| left.remove(&l.id) && !l.truncated),
-                );
-                if !found.is_empty() {
-                    break;
-                }
-            }
-            if found.is_empty() {
-                break;
-            }
-            for letter in found {
-                let records: Vec<_> = letter
-                    .records()?
-                    .into_iter()
-                    .map(|data| Record { data: data.into(), place: Place::Whole })
-                    .collect();
-                self.make_room(records.len(), 0).await?;
-                let mut parsed = self.normalizer.parse(&letter.position, &records, Origin::Recovered);
-                // Its transaction's other records were counted long ago.
-                parsed.marks.clear();
-                self.pipeline.board.metrics.rescued_values.inc_by(parsed.rescued);
-                self.open.add(parsed, Origin::Recovered);
-                self.open.receipts.replayed_letters.insert(letter.id);
+    /// Part of step 4. If any were replayed, returns the files without them.
+    pub async fn settle(&mut self, receipts: &Receipts) -> Result<Option<Vec<LetterFile>>> {
+        self.replays.retain(|request| !receipts.finished_requests.contains(request));
+        let replayed = &receipts.replayed_letters;
+        if replayed.is_empty() {
+            return Ok(None);
+        }
+        self.ids.retain(|id| !replayed.contains(id));
+        letters::remove(&self.context.lease, replayed).await.map(Some)
+    }
+
+    pub async fn drop(&mut self, request: String, ids: &BTreeSet<String>) -> Result<()> {
+        self.ids.retain(|id| !ids.contains(id));
+        drop_letters(&self.context.lease, request, ids).await
+    }
+
+    pub fn replays(&self) -> &[String] {
+        &self.replays
+    }
+
+    /// Takes from `wanted` the letters of one file. Committing may replace files, so each is found anew.
+    pub async fn next_to_replay(&self, wanted: &mut BTreeSet<String>) -> Result<Option<Vec<StoredLetter>>> {
+        let lease = &self.context.lease;
+        let files = lease.manifest().letters.clone();
+        for file in files {
+            let mut found = letters::read(&lease.store, &file).await?;
+            found.retain(|letter| wanted.remove(&letter.id) && letter.can_be_replayed());
+            if !found.is_empty() {
+                return Ok(Some(found));
             }
         }
-        self.open.receipts.finished_requests.push(request.clone());
+        Ok(None)
+    }
+
+    /// None if the letter must stay: a table that is not following would not get it.
+    pub fn parse(
+        &self,
+        letter: &StoredLetter,
+        normalizer: &Normalizer,
+        roster: &Roster,
+    ) -> Result<Option<Parsed>> {
+        let records = letter.records()?.into_iter();
+        let records: Vec<_> =
+            records.map(|data| Record { data: data.into(), offset: Offset::Whole }).collect();
+        let mut parsed =
+            normalizer.parse(&letter.position, &records, Origin::Recovered, self.context.clock.now());
+        // Its transaction's other records were counted long ago.
+        parsed.marks.clear();
+        let would_be_passed_over = !parsed.refused.is_empty()
+            || parsed.changes.iter().any(|changes| !roster.get(changes.table).is_following())
+            // Which table pieces are for is not known yet.
+            || (!parsed.pieces.is_empty() && !roster.iter().all(|table| table.is_following()));
+        if would_be_passed_over {
+            tracing::warn!(
+                id = letter.id,
+                "a dead letter stays, because a table has stopped; replay it once that follows again"
+            );
+        }
+        Ok((!would_be_passed_over).then_some(parsed))
+    }
+
+    /// All of the request's letters are in this batch or an earlier one.
+    pub fn end_replay(&mut self, request: String, batch: &mut Batch) {
+        batch.receipts.finished_requests.push(request.clone());
         self.replays.push(request);
-        self.commit().await
     }
 }
 
+fn refused_changes(merge: &Merge) -> impl Iterator<Item = DeadLetter> {
+    merge.refused.iter().map(|(change, cause)| {
+        let record =
+            Flat::new(&merge.table, &merge.changes[change.part as usize]).record(change.row as usize);
+        DeadLetter::new(format!("{} at {}", merge.table.name, change.version.0), cause.clone(), vec![record])
+    })
+}
+
 pub async fn drop_letters(lease: &Lease, request: String, ids: &BTreeSet<String>) -> Result<()> {
-    let files = letters::remove(lease, ids).await?;
-    lease
-        .update(|manifest| {
-            manifest.letters = files;
-            manifest.finish_request(request);
-        })
-        .await?;
+    let kept = letters::remove(lease, ids).await?;
+    lease.change().drop_letters(request, kept);
     lease.collect().await
 }

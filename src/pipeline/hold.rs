@@ -7,13 +7,13 @@ use std::{
 };
 
 use super::{
-    batch::{Batch, Receipts},
+    batch::Batch,
     cut::{self, Cut, Facts},
     progress::Progress,
 };
 use crate::{
     model::{Changes, Origin, Time, Version},
-    store::Checkpoint,
+    store::{Checkpoint, Receipts},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -81,7 +81,7 @@ impl Hold {
         is_last: bool,
     ) -> Option<Cut> {
         self.take(batch, now);
-        let everything = self.newest_held(|_| true).max(Some(progress.newest));
+        let everything = self.newest_held(|_| true).max(Some(progress.newest()));
         let mut facts = self.facts(progress, now);
         if is_last {
             (facts.settled, facts.overdue) = (everything, everything);
@@ -145,9 +145,31 @@ impl Hold {
         Some(*versions.select_nth_unstable(middle).1)
     }
 
-    /// A letter that was replayed and has failed in the same way must not leave.
-    pub fn keep_letter(&mut self, id: &str) {
-        self.batches.iter_mut().for_each(|held| _ = held.receipts.replayed_letters.remove(id));
+    /// Those that wait behind held changes.
+    pub fn receipts_mut(&mut self) -> impl Iterator<Item = &mut Receipts> {
+        self.batches.iter_mut().map(|held| &mut held.receipts)
+    }
+
+    pub fn published(&self) -> Option<Version> {
+        self.published
+    }
+
+    /// The highest cut that any of its tables may have reached.
+    pub fn furthest_cut(&self) -> Option<Version> {
+        self.published.max(self.sealed)
+    }
+
+    /// The commit time of a transaction that has lacked records since before `time`.
+    pub fn incomplete_since(&self, time: Time) -> Option<Version> {
+        let is_stuck = |transaction: &Transaction| !transaction.is_whole() && transaction.since < time;
+        self.transactions
+            .iter()
+            .find(|(_, transaction)| is_stuck(transaction))
+            .map(|((version, _), _)| *version)
+    }
+
+    pub fn into_changes(self) -> impl Iterator<Item = Changes> {
+        self.batches.into_iter().flat_map(|held| held.changes)
     }
 
     fn count(&mut self, batch: &mut Batch, now: Time) {

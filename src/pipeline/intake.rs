@@ -4,15 +4,16 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use backon::Retryable;
 use futures::{StreamExt, stream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio_util::task::AbortOnDropHandle;
 
-use super::batch::bytes_of;
+use super::{batch::bytes_of, context::Context, patience::through_outage};
 use crate::{
-    model::{Origin, Position},
+    model::{Origin, Position, Time},
     normalize::{Normalizer, Parsed},
-    platform::cpu,
+    platform::{backoff, cpu},
     source::{Event, Gap, Reach, Resume, Source},
 };
 
@@ -33,6 +34,8 @@ pub enum Arrival {
 pub struct ParsedPage {
     pub parsed: Parsed,
     pub records: usize,
+    /// When its first record reached the stream.
+    pub first_arrival: Option<Time>,
     pub positions: Vec<(String, Position)>,
     pub shards: Vec<(String, Reach)>,
 }
@@ -43,26 +46,34 @@ pub struct Intake {
 }
 
 impl Intake {
+    /// At most `batch_bytes` wait to be taken.
     pub fn start(
+        context: &Context,
         source: Arc<dyn Source>,
         from: Resume,
         normalizer: Arc<Normalizer>,
         batch_bytes: usize,
-        stop: CancellationToken,
     ) -> Self {
+        let clock = context.clock.clone();
+        let stop = context.stop.clone();
+        let is_service = context.until.is_service();
         let (queue, arrivals) = mpsc::unbounded_channel();
         let task = tokio::spawn(async move {
             let (out, mut events) = mpsc::channel(2);
-            let (room, batch_records) = (Arc::new(Semaphore::new(SHARES)), from.max_page_records);
+            // Only this task waits for it.
+            #[expect(clippy::disallowed_types)]
+            let room = Arc::new(tokio::sync::Semaphore::new(SHARES));
+            let batch_records = from.max_page_records;
             let reading = AbortOnDropHandle::new(tokio::spawn(async move {
+                let attempt = || source.read(from.clone(), out.clone());
                 tokio::select! {
                     biased;
                     () = stop.cancelled() => Ok(()),
-                    outcome = source.read(from, out) => outcome,
+                    outcome = attempt.retry(backoff()).when(through_outage(is_service)) => outcome,
                 }
             }));
-            let parsing =
-                stream::poll_fn(|context| events.poll_recv(context)).map(|event| parse(event, &normalizer));
+            let parsing = stream::poll_fn(|context| events.poll_recv(context))
+                .map(|event| parse(event, &normalizer, clock.now()));
             let mut parsed = parsing.buffered((2 * cpu::cores()).min(MAX_PAGES_AT_ONCE));
             while let Some(arrival) = parsed.next().await {
                 let share = match &arrival {
@@ -85,13 +96,14 @@ impl Intake {
     }
 }
 
-fn parse(event: Event, normalizer: &Arc<Normalizer>) -> impl Future<Output = Arrival> + use<> {
+fn parse(event: Event, normalizer: &Arc<Normalizer>, now: Time) -> impl Future<Output = Arrival> + use<> {
     let normalizer = normalizer.clone();
     cpu::spawn_ahead(move || match event {
         Event::Gap(gap) => Arrival::Gap(gap),
         Event::Page(page) => Arrival::Page(Box::new(ParsedPage {
-            parsed: normalizer.parse(&page.name, &page.records, Origin::Stream),
+            parsed: normalizer.parse(&page.name, &page.records, Origin::Stream, now),
             records: page.records.len(),
+            first_arrival: page.records.first().and_then(|record| record.offset.arrival()),
             positions: page.positions,
             shards: page.shards,
         })),

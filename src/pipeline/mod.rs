@@ -1,39 +1,47 @@
 //! The loop: source → normalize → state → sink → checkpoint, over traits only.
 //!
-//! `intake` reads and parses, `session` gathers and seals batches, and `commit` takes each
-//! through the protocol of `docs/architecture.md`. The other files are stages or chores of those.
+//! `session` is the holder's loop. It gathers what a `lane` reads into batches, and `commit` takes each
+//! through the protocol of `docs/architecture.md`. Each `table` has a state of its own; one that has
+//! stopped is brought back by `catch_up`. The other files are stages or chores of those.
 
 mod batch;
+mod catch_up;
 mod commit;
+mod context;
 mod cut;
 mod dead_letters;
 mod hold;
 mod housekeeping;
 mod intake;
-mod opening;
+mod lane;
 mod parking;
+mod patience;
 mod progress;
 mod report;
 mod requests;
 mod scans;
 mod schema_watch;
 mod session;
+mod stalls;
+mod table;
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use async_trait::async_trait;
+use context::Context;
+pub use patience::wait_out;
 pub use report::stored_status;
-pub use requests::refusal_to_pass_over;
 pub use scans::settled;
 use session::{End, Session};
+use table::Roster;
 use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
     config::Config,
     model::{Clock, Stop},
-    observe::{Board, Role, Status, Trouble},
+    observe::{Board, Role, Status, TableCondition, Trouble},
     scan::SourceDatabase,
     schema::Tables,
     sink::{Fence, Sink},
@@ -51,7 +59,7 @@ pub struct Pipeline {
     pub tables: Tables,
     /// None for a verb that needs no records from it.
     pub source: Option<Arc<dyn Source>>,
-    pub sink: Box<dyn Sink>,
+    pub sink: Arc<dyn Sink>,
     pub database: Option<Arc<dyn SourceDatabase>>,
     pub store: Store,
     pub candidate: Candidate,
@@ -73,75 +81,95 @@ pub enum Until {
 }
 
 impl Until {
+    pub fn is_service(&self) -> bool {
+        *self == Self::Stopped
+    }
+
     fn is_served(&self, manifest: &Manifest) -> bool {
         let Self::Served { request, tables } = self else { return false };
-        let is_busy = |table: &String| manifest.tables.get(table).is_some_and(|state| state.load.is_busy());
-        manifest.finished_requests.contains(request) && !tables.iter().any(is_busy)
+        manifest.finished_requests.contains(request)
+            && !tables.iter().any(|name| manifest.table(name).load.is_busy())
+    }
+
+    /// A verb does not wait for the scan of a table that is paused.
+    fn ensure_servable(&self, manifest: &Manifest, status: &Status) -> Result<()> {
+        let Self::Served { request, tables } = self else { return Ok(()) };
+        for table in status.tables.iter().filter(|table| table.state == TableCondition::Paused) {
+            let is_awaited = tables.contains(&table.name) && manifest.table(&table.name).load.is_busy();
+            if is_awaited && manifest.finished_requests.contains(request) {
+                let [reason, remedy] =
+                    [&table.reason, &table.remedy].map(|text| text.as_deref().unwrap_or_default());
+                bail!(Stop::Attention(format!(
+                    "{} is paused, so its scan must wait: {reason}. {remedy}",
+                    table.name
+                )));
+            }
+        }
+        Ok(())
     }
 }
 
 impl Pipeline {
-    pub async fn run(mut self) -> Result<()> {
-        let (stop, board) = (self.stop.clone(), self.board.clone());
+    pub async fn run(self) -> Result<()> {
+        let stop = self.stop.clone();
+        let board = self.board.clone();
         let lease = tokio::select! {
             biased;
             () = stop.cancelled() => None,
             lease = self.wait_for_lease() => lease?,
         };
-        let Some(lease) = lease.map(Arc::new) else { return Ok(()) };
+        let Some((lease, has_waited)) = lease else { return Ok(()) };
+        let lease = Arc::new(lease);
         board.post(|status| status.role = Role::Starting);
-        let mut renewing = AbortOnDropHandle::new(tokio::spawn({
-            let (lease, board) = (lease.clone(), board.clone());
-            async move { lease.renew(|manifest| report::store_status(manifest, &board)).await }
-        }));
+        let holding = hold_lease(lease.clone(), board.clone(), self.config.commit.interval);
+        let mut holding = AbortOnDropHandle::new(tokio::spawn(holding));
         let outcome = tokio::select! {
             biased;
-            error = &mut renewing => Err(error?),
-            outcome = self.work(&lease) => outcome,
+            error = &mut holding => Err(error?),
+            outcome = Box::pin(self.work(&lease, has_waited)) => outcome,
             () = async { stop.cancelled().await; sleep(STOP_WITHIN).await } => {
                 tracing::warn!("stopping with records not committed; the next worker reads them again");
                 Ok(())
             }
         };
-        drop(renewing);
+        drop(holding);
         if let Err(error) = &outcome {
-            if matches!(Stop::of(error), Some(Stop::Fenced)) {
-                return Err(Stop::Fenced.into());
+            // A successor's work can look like damage to us, as when it has collected a file.
+            let confirmed = timeout(RELEASE_WITHIN, lease.confirm()).await;
+            if Stop::is_fenced(error) || matches!(&confirmed, Ok(Err(error)) if Stop::is_fenced(error)) {
+                bail!(Stop::Fenced);
             }
-            report::stopped_by(
-                &board,
-                Trouble::error(format!("{error:#}"), "Mend the cause, then start the mirror again."),
-                &lease,
-            );
-        } else {
-            board.post(|status| status.role = Role::Stopped);
-            report::store_status(&mut lease.manifest(), &board);
         }
+        let cause = outcome.as_ref().err();
+        let cause = cause.map(|error| {
+            Trouble::error(format!("{error:#}"), "Mend the cause, then start the mirror again.")
+        });
+        report::stopped(&board, &lease, cause);
         match timeout(RELEASE_WITHIN, lease.release()).await {
             Ok(released) => outcome.and(released),
-            Err(_) if stop.is_cancelled() => outcome,
-            Err(_) => outcome.and(lease.release().await),
+            Err(_) if stop.is_cancelled() || outcome.is_err() => outcome,
+            Err(_) => lease.release().await,
         }
     }
 
-    /// None if another worker has served our request meanwhile.
-    async fn wait_for_lease(&mut self) -> Result<Option<Lease>> {
+    /// Also says whether it had to wait. None if another worker has served our request meanwhile.
+    async fn wait_for_lease(&self) -> Result<Option<(Lease, bool)>> {
         let mut standby = Standby::new(self.store.clone(), self.candidate.clone(), self.clock.clone());
         let mut has_waited = false;
         loop {
-            let manifest = standby.look().await?;
-            if manifest.is_some_and(|manifest| self.until.is_served(manifest)) {
+            let highest =
+                wait_out(&self.board, self.until.is_service(), || self.store.highest_manifest()).await?;
+            let manifest = standby.look(highest).await?.cloned();
+            if manifest.as_ref().is_some_and(|manifest| self.until.is_served(manifest)) {
                 return Ok(None);
             }
-            let reported = manifest.map(stored_status).unwrap_or_default();
+            let reported = manifest.as_ref().map(stored_status).unwrap_or_default();
             if let Some(lease) = standby.try_take_over().await? {
                 tracing::info!(epoch = lease.manifest().epoch.0, "holding the lease");
-                if let Some(database) = self.database.as_ref().filter(|_| has_waited) {
-                    self.tables = database.tables().await?.unwrap_or(self.tables.clone());
-                }
                 self.board.post(|status| *status = reported);
-                return Ok(Some(lease));
+                return Ok(Some((lease, has_waited)));
             }
+            manifest.iter().try_for_each(|manifest| self.until.ensure_servable(manifest, &reported))?;
             if !std::mem::replace(&mut has_waited, true) {
                 tracing::info!("another worker holds the lease; waiting");
             }
@@ -150,19 +178,41 @@ impl Pipeline {
         }
     }
 
-    /// A new schema or a reset ends a session, and the next one starts from the checkpoint.
-    async fn work(&mut self, lease: &Arc<Lease>) -> Result<()> {
+    /// A new schema or a reset ends a session, and the next one reads on from the checkpoint.
+    async fn work(&self, lease: &Arc<Lease>, has_waited: bool) -> Result<()> {
+        let context = Arc::new(Context::new(self, lease));
+        if lease.change().heal(self.clock.now(), self.config.keep_tombstones, context.can_scan()) {
+            context.note_healing("the state");
+        }
+        let mut tables = self.tables.clone();
+        if has_waited {
+            tables = schema_watch::read_live(&context).await?.unwrap_or(tables);
+        }
+        let mut roster = Roster::new(context.clone());
         loop {
-            self.serve_before_opening(lease).await?;
+            requests::serve_before_reading(&context, &mut roster).await?;
             if self.until.is_served(&lease.manifest()) {
                 return lease.collect().await;
             }
-            match Session::new(self, lease).await?.run().await? {
+            roster.match_schema(&mut tables);
+            let Some(session) = Session::start(context.clone(), &mut roster, tables.clone()).await? else {
+                return Ok(());
+            };
+            match session.run().await? {
                 End::Finished => return Ok(()),
                 End::Reset => {}
-                End::NewSchema(tables) => self.tables = *tables,
+                End::NewSchema(new) => tables = *new,
             }
         }
+    }
+}
+
+/// Renews the lease until that fails or the loop is stuck. It is a task of its own, so it runs on if the loop does not.
+async fn hold_lease(lease: Arc<Lease>, board: Arc<Board>, interval: Duration) -> anyhow::Error {
+    tokio::select! {
+        biased;
+        error = lease.renew(|| report::to_store(&board.status())) => error,
+        error = board.until_stuck(interval) => error,
     }
 }
 

@@ -1,26 +1,24 @@
 //! Keeps the pieces of chunked records until each set is whole. A piece is in memory only until
 //! its batch is committed; after that it waits in the state store.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use bytes::Bytes;
 
-use super::batch::{Batch, Receipts};
+use super::batch::Batch;
 use crate::{
-    model::{DeadLetter, Origin, Time},
+    model::{ChunkId, DeadLetter, Origin, Time},
     normalize::{
         Normalizer,
-        chunks::{self, ChunkId, MAX_IMAGE_BYTES, Role},
+        chunks::{MAX_IMAGE_BYTES, Pieces},
     },
-    observe::Metrics,
     platform::cpu,
-    store::{Lease, Manifest, Parked, StoredPiece},
+    store::{Lease, NewPiece, Reading, Receipts, Store, StoredPiece},
 };
 
-/// Both are kept in the manifest, which must stay small.
+/// They are named in the manifest, which must stay small.
 const MAX_SETS: usize = 5_000;
-const MAX_COMPLETED: usize = 10_000;
 
 pub struct Parking {
     sets: BTreeMap<ChunkId, Set>,
@@ -28,7 +26,7 @@ pub struct Parking {
 
 struct Set {
     since: Time,
-    pieces: BTreeMap<Role, Part>,
+    pieces: Pieces<Part>,
     /// Once it has one, it only waits for a checkpoint to leave.
     outcome: Option<Outcome>,
 }
@@ -52,17 +50,27 @@ impl Part {
         }
     }
 
-    async fn read(&self, lease: &Lease) -> Result<(String, Bytes)> {
-        Ok(match self {
-            Self::Fresh { position, data } => (position.clone(), data.clone()),
-            Self::Stored(piece) => (piece.position.clone(), lease.store.file(&piece.file).await?),
-        })
+    fn position(&self) -> &str {
+        match self {
+            Self::Fresh { position, .. } | Self::Stored(StoredPiece { position, .. }) => position,
+        }
+    }
+
+    async fn read(&self, store: &Store) -> Result<Bytes> {
+        match self {
+            Self::Fresh { data, .. } => Ok(data.clone()),
+            Self::Stored(piece) => store.file(&piece.file).await,
+        }
     }
 }
 
 impl Set {
+    fn new(since: Time) -> Self {
+        Self { since, pieces: Pieces::default(), outcome: None }
+    }
+
     fn bytes(&self) -> usize {
-        self.pieces.values().map(Part::bytes).sum()
+        self.pieces.in_order().map(Part::bytes).sum()
     }
 
     /// Escaping makes a fragment larger than its text, but not by this much.
@@ -71,142 +79,195 @@ impl Set {
     }
 
     fn is_ready(&self) -> bool {
-        self.outcome.is_none()
-            && (self.is_too_large() || chunks::complete(self.pieces.keys().copied()).is_some())
+        self.outcome.is_none() && (self.is_too_large() || self.pieces.whole().is_some())
+    }
+
+    /// Adds its change or its dead letter to the batch.
+    async fn assemble(&self, batch: &mut Batch, store: &Store, normalizer: &Normalizer) -> Result<Outcome> {
+        let first = self.pieces.in_order().next().expect("a set has a piece");
+        let position = first.position().to_owned();
+        if self.is_too_large() {
+            let cause = "the chunked image is larger than the limit of 256 MiB".into();
+            batch.letters.push(DeadLetter::truncated(position, cause, &first.read(store).await?));
+            return Ok(Outcome::Completed);
+        }
+        let mut records = Vec::new();
+        for part in self.pieces.in_order() {
+            records.push(part.read(store).await?);
+        }
+        let outcome = match self.pieces.whole() {
+            Some(count) => {
+                let (parsed, outcome) = cpu::in_place(|| normalizer.assemble(&records[..count]));
+                batch.add(parsed, Origin::Recovered);
+                outcome
+            }
+            None => Err("the other pieces of this chunked record never came".into()),
+        };
+        let Err(cause) = outcome else { return Ok(Outcome::Completed) };
+        batch.letters.push(DeadLetter::new(position, cause, records));
+        Ok(Outcome::Failed)
     }
 }
 
 impl Parking {
-    pub fn new(manifest: &Manifest) -> Self {
-        let set = |parked: &Parked| {
-            let pieces =
-                parked.pieces.iter().map(|piece| (piece.role, Part::Stored(piece.clone()))).collect();
-            Set { since: parked.since, pieces, outcome: None }
-        };
-        Self { sets: manifest.parked.iter().map(|(id, parked)| (id.clone(), set(parked))).collect() }
+    pub fn new(reading: &Reading) -> Self {
+        let mut sets = BTreeMap::new();
+        for (id, parked) in &reading.parked {
+            let mut set = Set::new(parked.since);
+            parked.pieces.iter().for_each(|piece| set.pieces.add(piece.role, Part::Stored(piece.clone())));
+            sets.insert(id.clone(), set);
+        }
+        Self { sets }
     }
 
     pub fn has_ready(&self) -> bool {
         self.sets.values().any(Set::is_ready)
     }
 
-    pub fn park(&mut self, batch: &mut Batch, manifest: &Manifest, now: Time) {
+    /// Takes the batch's pieces, and drops those of sets that an earlier checkpoint has `completed`.
+    pub fn park(&mut self, batch: &mut Batch, completed: impl Fn(&ChunkId) -> bool, now: Time) {
         for piece in std::mem::take(&mut batch.pieces) {
-            if manifest.completed_chunks.contains_key(&piece.chunk)
-                || batch.receipts.completed_chunks.contains(&piece.chunk)
-            {
+            if completed(&piece.chunk) || batch.receipts.completed_chunks.contains(&piece.chunk) {
                 continue;
             }
-            let is_full = self.sets.len() >= MAX_SETS && !self.sets.contains_key(&piece.chunk);
-            if is_full {
-                let cause = format!("{MAX_SETS} chunked records are already waiting for their other pieces");
-                batch.letters.push(DeadLetter::new(piece.position, cause, vec![piece.data]));
-                continue;
-            }
-            let set = self.sets.entry(piece.chunk).or_insert(Set {
-                since: now,
-                pieces: BTreeMap::new(),
-                outcome: None,
-            });
-            if set.outcome == Some(Outcome::Failed) {
-                let cause = "the other pieces of this chunked record have just become a dead letter".into();
-                batch.letters.push(DeadLetter::new(piece.position, cause, vec![piece.data]));
-                continue;
-            }
-            let is_second_main =
-                |role: &Role| matches!((role, piece.role), (Role::Main { .. }, Role::Main { .. }));
-            if !set.pieces.keys().next().is_some_and(is_second_main) {
-                set.pieces
-                    .entry(piece.role)
-                    .or_insert(Part::Fresh { position: piece.position, data: piece.data });
-            }
+            let refusal = match self.sets.get(&piece.chunk) {
+                None if self.sets.len() >= MAX_SETS => {
+                    format!("{MAX_SETS} chunked records are already waiting for their other pieces")
+                }
+                Some(set) if set.outcome == Some(Outcome::Failed) => {
+                    "the other pieces of this chunked record have just become a dead letter".into()
+                }
+                _ => {
+                    let set = self.sets.entry(piece.chunk).or_insert(Set::new(now));
+                    set.pieces.add(piece.role, Part::Fresh { position: piece.position, data: piece.data });
+                    continue;
+                }
+            };
+            batch.letters.push(DeadLetter::new(piece.position, refusal, vec![piece.data]));
         }
     }
 
     /// Turns whole sets into changes, and those from before `expired` into dead letters, until
     /// `max_bytes` have been read. The rest wait for the next batch.
-    pub async fn spend(
+    pub async fn assemble(
         &mut self,
         batch: &mut Batch,
-        lease: &Lease,
-        normalizer: &Arc<Normalizer>,
+        store: &Store,
+        normalizer: &Normalizer,
         expired: Option<Time>,
         max_bytes: usize,
-        metrics: &Metrics,
     ) -> Result<()> {
         let mut bytes = 0;
         for (id, set) in &mut self.sets {
-            if bytes > max_bytes || !(set.is_ready() || (set.outcome.is_none() && Some(set.since) < expired))
-            {
+            let has_expired = set.outcome.is_none() && expired.is_some_and(|expired| set.since < expired);
+            if bytes > max_bytes || !(set.is_ready() || has_expired) {
                 continue;
             }
             bytes += set.bytes();
-            let (mut position, mut records) = (None, Vec::new());
-            for part in set.pieces.values().take(if set.is_too_large() { 1 } else { usize::MAX }) {
-                let (at, data) = part.read(lease).await?;
-                position.get_or_insert(at);
-                records.push(data);
-            }
-            let position = position.unwrap_or_default();
-            let outcome = match chunks::complete(set.pieces.keys().copied()) {
-                _ if set.is_too_large() => {
-                    let cause = "the chunked image is larger than the limit of 256 MiB".into();
-                    batch.letters.push(DeadLetter::truncated(position.clone(), cause, &records[0]));
-                    Ok(())
-                }
-                Some(total) => {
-                    let (parsed, outcome) =
-                        cpu::in_place(|| normalizer.assemble(&records[0], &records[1..=total]));
-                    metrics.rescued_values.inc_by(parsed.rescued);
-                    batch.add(parsed, Origin::Recovered);
-                    outcome
-                }
-                None => Err("the other pieces of this chunked record never came".into()),
-            };
-            set.outcome = Some(if outcome.is_ok() { Outcome::Completed } else { Outcome::Failed });
+            let outcome = set.assemble(batch, store, normalizer).await?;
+            set.outcome = Some(outcome);
             match outcome {
-                Ok(()) => batch.receipts.completed_chunks.insert(id.clone()),
-                Err(cause) => {
-                    batch.letters.push(DeadLetter::new(position, cause, records));
-                    batch.receipts.failed_chunks.insert(id.clone())
-                }
+                Outcome::Completed => batch.receipts.completed_chunks.insert(id.clone()),
+                Outcome::Failed => batch.receipts.failed_chunks.insert(id.clone()),
             };
         }
         Ok(())
     }
 
-    /// Step 2: stores the pieces that this checkpoint will pass without using up. Returns whether there were any.
-    pub async fn store(&mut self, lease: &Lease, receipts: &Receipts) -> Result<bool> {
-        let mut has_stored = false;
+    /// Step 2: stores the pieces that this checkpoint will pass without using up, for the caller to name.
+    pub async fn store(&mut self, lease: &Lease, receipts: &Receipts) -> Result<Vec<NewPiece>> {
+        let mut stored = Vec::new();
         for (id, set) in &mut self.sets {
             if receipts.completed_chunks.contains(id) || receipts.failed_chunks.contains(id) {
                 continue;
             }
-            for (&role, part) in &mut set.pieces {
+            for (role, part) in set.pieces.iter_mut() {
                 let Part::Fresh { position, data } = part else { continue };
                 let file = lease.put_file("piece", data.clone()).await?;
                 let piece = StoredPiece { role, position: position.clone(), file, bytes: data.len() };
-                let empty = Parked { since: set.since, pieces: Vec::new() };
-                lease.manifest().parked.entry(id.clone()).or_insert(empty).pieces.push(piece.clone());
-                (*part, has_stored) = (Part::Stored(piece), true);
+                stored.push(NewPiece { chunk: id.clone(), since: set.since, piece: piece.clone() });
+                *part = Part::Stored(piece);
             }
         }
-        Ok(has_stored)
+        Ok(stored)
     }
 
     /// Step 4.
-    pub fn settle(&mut self, manifest: &mut Manifest, receipts: &Receipts, now: Time) {
-        for id in receipts.completed_chunks.iter().chain(&receipts.failed_chunks) {
+    pub fn settle(&mut self, receipts: &Receipts) {
+        for id in receipts.used_chunks() {
             self.sets.remove(id);
-            manifest.parked.remove(id);
         }
-        let completed = &mut manifest.completed_chunks;
-        completed.extend(receipts.completed_chunks.iter().map(|id| (id.clone(), now)));
-        // A copy of a forgotten set is only parked, and in the end a dead letter.
-        if completed.len() > MAX_COMPLETED {
-            let mut by_age: Vec<_> = completed.iter().map(|(id, at)| (*at, id.clone())).collect();
-            by_age.sort();
-            by_age[..by_age.len() - MAX_COMPLETED].iter().for_each(|(_, id)| _ = completed.remove(id));
-        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use chrono::TimeDelta;
+    use object_store::memory::InMemory;
+    use serde_json::json;
+
+    use super::*;
+    use crate::{
+        config::Config,
+        model::{KeySeed, Offset, Record},
+        schema,
+    };
+
+    /// The main record and two fragments of one row.
+    fn pieces(crc32c: u32) -> [String; 3] {
+        let chunked = json!({"after": {"chunk_id": "c", "total_fragments": 2, "crc32c": crc32c.to_string()}});
+        let source = json!({"ts_ns": 7, "schema": "public", "table": "t"});
+        let main = json!({"type": "chunked", "op": "c", "after": null, "chunked": chunked, "source": source});
+        let fragment = |index: u32, data: &str| json!({"type": "fragment", "chunk_id": "c", "index": index, "data": data});
+        [main, fragment(0, "{\"id\""), fragment(1, ":1}")].map(|record| record.to_string())
+    }
+
+    /// Seals a batch of these records at minute `now`; sets expire after ten.
+    async fn seal(parking: &mut Parking, records: &[&String], now: i64) -> Batch {
+        let tables = schema::parse("CREATE TABLE t (id int PRIMARY KEY)").unwrap();
+        let tables = schema::map(tables, &Config::parse("", "/".as_ref()).unwrap()).unwrap();
+        let normalizer = Normalizer::new(tables, KeySeed::default(), false);
+        let now = Time::default() + TimeDelta::minutes(now);
+        let records: Vec<_> = records
+            .iter()
+            .map(|text| Record { data: text.to_string().into(), offset: Offset::Whole })
+            .collect();
+        let mut batch = Batch::default();
+        batch.add(normalizer.parse("shard", &records, Origin::Stream, now), Origin::Stream);
+        parking.park(&mut batch, |_| false, now);
+        let store = Store::over(Arc::new(InMemory::new()));
+        let expired = Some(now - TimeDelta::minutes(10));
+        parking.assemble(&mut batch, &store, &normalizer, expired, usize::MAX).await.unwrap();
+        batch
+    }
+
+    #[tokio::test]
+    async fn a_set_becomes_one_change_when_its_last_piece_comes_however_often_they_do() {
+        let [main, first, second] = &pieces(crc32c::crc32c(b"{\"id\":1}"));
+        let mut parking = Parking::new(&Reading::default());
+        assert_eq!(seal(&mut parking, &[second, main, second], 0).await.changes.len(), 0);
+        let whole = seal(&mut parking, &[first, first], 1).await;
+        assert_eq!(
+            (whole.changes.len(), whole.letters.len(), whole.receipts.completed_chunks.len()),
+            (1, 0, 1)
+        );
+        assert_eq!(seal(&mut parking, &[main, first, second], 2).await.changes.len(), 0);
+        parking.settle(&whole.receipts);
+        assert!(parking.sets.is_empty());
+    }
+
+    #[tokio::test]
+    async fn a_set_that_fails_its_checksum_or_expires_is_one_letter_with_all_its_pieces() {
+        let [main, first, second] = &pieces(5);
+        let wrong = seal(&mut Parking::new(&Reading::default()), &[main, first, second], 0).await;
+        assert!(wrong.letters[0].cause.contains("crc32c") && wrong.letters[0].records.len() == 3);
+
+        let mut parking = Parking::new(&Reading::default());
+        seal(&mut parking, &[main, first], 0).await;
+        assert_eq!(seal(&mut parking, &[], 10).await.letters, []);
+        let expired = seal(&mut parking, &[], 11).await;
+        assert_eq!((expired.letters[0].records.len(), expired.receipts.failed_chunks.len()), (2, 1));
     }
 }

@@ -6,11 +6,12 @@ use std::{
 };
 
 use chrono::TimeDelta;
+use tokio::time::Instant;
 
 use crate::{
     model::{Time, Version},
     normalize::Parsed,
-    observe::{Metrics, ShardStatus},
+    observe::ShardStatus,
     source::Reach,
 };
 
@@ -21,7 +22,7 @@ const HISTORY: usize = 30_000;
 pub struct Progress {
     shards: BTreeMap<String, Shard>,
     /// The highest commit time seen on any shard.
-    pub newest: Version,
+    newest: Version,
     /// What `newest` was, and by when.
     history: VecDeque<(Time, Version)>,
 }
@@ -32,6 +33,15 @@ struct Shard {
     is_caught_up: bool,
     caught_up_at: Option<Time>,
     newest: Version,
+    heard_at: Option<Instant>,
+}
+
+/// How much later than newer ones of their shard some records came.
+#[derive(Default)]
+pub struct Lateness {
+    /// Those past the allowed lateness.
+    pub records: u64,
+    pub greatest: Duration,
 }
 
 impl Progress {
@@ -39,32 +49,32 @@ impl Progress {
         Self { shards: BTreeMap::new(), newest, history: [(now, newest)].into() }
     }
 
+    pub fn newest(&self) -> Version {
+        self.newest
+    }
+
     pub fn note_reach(&mut self, shards: Vec<(String, Reach)>) {
         for (id, reach) in shards {
-            match reach {
-                Reach::Ended => drop(self.shards.remove(&id)),
-                Reach::Behind(read_to) => {
-                    let shard = self.shards.entry(id).or_default();
-                    (shard.read_to, shard.is_caught_up) = (read_to.or(shard.read_to), false);
-                }
-                Reach::CaughtUp(at) => {
-                    let shard = self.shards.entry(id).or_default();
-                    (shard.read_to, shard.caught_up_at, shard.is_caught_up) = (Some(at), Some(at), true);
-                }
+            if reach == Reach::Ended {
+                self.shards.remove(&id);
+                continue;
+            }
+            let shard = self.shards.entry(id).or_default();
+            shard.heard_at = Some(Instant::now());
+            shard.is_caught_up = matches!(reach, Reach::CaughtUp(_));
+            if let Reach::CaughtUp(at) | Reach::Behind(Some(at)) = reach {
+                shard.read_to = Some(at);
+            }
+            if shard.is_caught_up {
+                shard.caught_up_at = shard.read_to;
             }
         }
     }
 
-    pub fn note_records(
-        &mut self,
-        shard: &str,
-        parsed: &Parsed,
-        allowed: Duration,
-        now: Time,
-        metrics: &Metrics,
-    ) {
+    pub fn note_records(&mut self, shard: &str, parsed: &Parsed, allowed: Duration, now: Time) -> Lateness {
         let shard = self.shards.entry(shard.into()).or_default();
-        let (mut late, mut greatest) = (0, 0);
+        let mut late = 0;
+        let mut greatest = 0;
         for changes in &parsed.changes {
             let mut newest = shard.newest;
             for version in changes.versions() {
@@ -73,19 +83,32 @@ impl Progress {
                 greatest = greatest.max(newest.0 - version.0);
             }
         }
-        metrics.late_arrivals.inc_by(late);
-        metrics.greatest_lateness.set(metrics.greatest_lateness.get().max(greatest as f64 / 1e9));
         shard.newest = shard.newest.max(parsed.newest);
-        if parsed.newest > self.newest {
-            self.newest = parsed.newest;
-            match self.history.back_mut() {
-                Some((by, newest)) if *by > now => *newest = self.newest,
-                _ => self.history.push_back((now + GRAIN, self.newest)),
-            }
-            if self.history.len() > HISTORY {
-                self.history.pop_front();
-            }
+        self.note_version(parsed.newest, now);
+        Lateness { records: late, greatest: Duration::from_nanos(greatest as u64) }
+    }
+
+    /// The source has had this commit time by now.
+    pub fn note_version(&mut self, version: Version, now: Time) {
+        if version <= self.newest {
+            return;
         }
+        self.newest = version;
+        match self.history.back_mut() {
+            Some((by, newest)) if *by > now => *newest = version,
+            _ => self.history.push_back((now + GRAIN, version)),
+        }
+        if self.history.len() > HISTORY {
+            self.history.pop_front();
+        }
+    }
+
+    /// A shard that has sent nothing, not even an empty page, since this moment.
+    pub fn silent_since(&self, moment: Instant) -> Option<&str> {
+        if self.shards.is_empty() {
+            return Some("the source");
+        }
+        self.shards.iter().find(|(_, shard)| shard.heard_at < Some(moment)).map(|(id, _)| id.as_str())
     }
 
     /// Nothing that reached the source before this is unread.

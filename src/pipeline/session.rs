@@ -1,29 +1,35 @@
 //! The holder's loop: gather what arrives, seal a batch by time, count or memory, and do the chores.
+//! It only passes work between its parts; each of them keeps its own state.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
+use futures::{FutureExt, future::select_all};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
-    Pipeline, Until,
-    batch::{Batch, bytes_of},
-    hold::Hold,
-    intake::{Arrival, Intake, ParsedPage},
-    parking::Parking,
-    progress::Progress,
-    scans::Scans,
+    Until,
+    catch_up::{self, CatchUp, Due},
+    commit::Commit,
+    context::Context,
+    dead_letters::DeadLetters,
+    housekeeping::{Housekeeping, expired_before},
+    intake::{Arrival, ParsedPage},
+    lane::Lane,
+    report, requests,
+    scans::{Scanned, Scans},
     schema_watch::SchemaWatch,
+    stalls::Stalls,
+    table::{Roster, State, Table},
 };
 use crate::{
-    model::{Changes, Origin, Stop, Version},
+    model::{Origin, Stop, Version},
     normalize::Normalizer,
     observe::{Role, Trouble},
     schema::Tables,
-    sink::Writer,
-    source::{Gap, Resume},
-    state::{Budget, TableIndex},
-    store::{Lease, letters, positions},
+    sink::Pace,
+    source::Gap,
+    store::{LaneId, LoadPlan, Request},
 };
 
 const CHORES_EVERY: Duration = Duration::from_secs(1);
@@ -34,170 +40,160 @@ pub enum End {
     NewSchema(Box<Tables>),
 }
 
-pub struct Session<'p> {
-    pub pipeline: &'p mut Pipeline,
-    pub lease: Arc<Lease>,
-    pub writer: Writer,
-    pub normalizer: Arc<Normalizer>,
-    pub indexes: Vec<TableIndex>,
-    /// Stored tombstones that the sink has yet to apply.
-    pub pending_deletes: Vec<Changes>,
-    pub open: Batch,
-    pub parking: Parking,
-    pub hold: Option<Hold>,
-    pub progress: Progress,
-    pub letter_ids: BTreeSet<String>,
-    /// Requests whose letters are in the pipeline.
-    pub replays: Vec<String>,
-    pub scans: Option<Scans>,
-    pub seal_at: Instant,
-    pub collected_at: Instant,
-    pub schema_watch: SchemaWatch,
+pub struct Session<'r> {
+    context: Arc<Context>,
+    /// It outlives the session, so that a new schema rebuilds no index that it does not touch.
+    roster: &'r mut Roster,
+    main: Lane,
+    catch_up: Option<CatchUp>,
+    letters: DeadLetters,
+    scans: Option<Scans>,
+    schema_watch: SchemaWatch,
+    housekeeping: Housekeeping,
+    stalls: Stalls,
+    /// Which input is asked first next time, so that none starves the others.
+    turn: usize,
 }
 
-impl<'p> Session<'p> {
-    pub async fn new(pipeline: &'p mut Pipeline, lease: &Arc<Lease>) -> Result<Self> {
-        let (config, now, manifest) =
-            (pipeline.config.clone(), pipeline.clock.now(), lease.manifest().clone());
-        let (commit, limits) = (&config.commit, &config.limits);
-        let budget = Budget::new(limits.index_bytes(), limits.spill_folder.clone());
-        let normalizer =
-            Arc::new(Normalizer::new(pipeline.tables.clone(), manifest.seed, commit.whole_transactions));
-        Ok(Self {
-            lease: lease.clone(),
-            writer: Writer {
-                mirror: manifest.mirror.clone(),
-                epoch: manifest.epoch,
-                seed: manifest.seed,
-                lease: lease.clone(),
-            },
-            indexes: normalizer
-                .tables()
-                .iter()
-                .map(|table| TableIndex::new(table.clone(), &budget))
-                .collect(),
-            pending_deletes: Vec::new(),
-            open: Batch::default(),
-            parking: Parking::new(&manifest),
-            hold: commit
-                .whole_transactions
-                .then(|| Hold::new(&manifest.checkpoint, commit.allowed_lateness, limits.held_bytes())),
-            progress: Progress::new(manifest.checkpoint.newest, now),
-            letter_ids: letters::ids(lease).await?,
-            replays: Vec::new(),
-            scans: Scans::new(pipeline, &normalizer, budget, &manifest.mirror),
-            seal_at: Instant::now() + commit.interval,
-            collected_at: Instant::now(),
-            schema_watch: SchemaWatch::default(),
-            normalizer,
-            pipeline,
-        })
+enum Input {
+    Main(Arrival),
+    CatchUp(Arrival),
+    Scan(Scanned),
+}
+
+impl<'r> Session<'r> {
+    /// Reading begins while the tables are opened. None if the worker is stopped first.
+    pub async fn start(
+        context: Arc<Context>,
+        roster: &'r mut Roster,
+        tables: Tables,
+    ) -> Result<Option<Self>> {
+        let normalizer = Arc::new(Normalizer::new(
+            tables.clone(),
+            context.writer.seed,
+            context.config.commit.whole_transactions,
+        ));
+        let mut session = Self {
+            letters: DeadLetters::load(context.clone()).await?,
+            scans: Scans::new(&context, &normalizer),
+            main: Lane::start(context.clone(), LaneId::Main, normalizer).await?,
+            catch_up: None,
+            schema_watch: SchemaWatch::new(context.clone(), tables),
+            housekeeping: Housekeeping::new(),
+            stalls: Stalls::new(),
+            turn: 0,
+            roster,
+            context: context.clone(),
+        };
+        tokio::select! {
+            biased;
+            () = context.stop.cancelled() => return Ok(None),
+            opened = session.open_tables() => opened?,
+        }
+        Ok(Some(session))
+    }
+
+    /// Only a worker's first session waits. Later, tables that are open go on while others are opened.
+    async fn open_tables(&mut self) -> Result<()> {
+        let context = &self.context;
+        let is_first = context.board.status().role == Role::Starting;
+        let mut report_at = Instant::now();
+        loop {
+            self.roster.tend().await?;
+            if !is_first || self.roster.has_started() {
+                break;
+            }
+            if Instant::now() >= report_at {
+                report_at = Instant::now() + CHORES_EVERY;
+                report::post_tables(context, self.roster);
+                requests::serve_pauses(context, self.roster).await?;
+            }
+            tokio::select! {
+                biased;
+                () = self.roster.opening_ended() => {}
+                () = sleep(CHORES_EVERY / 10) => {}
+            }
+        }
+        self.roster.mark_sound();
+        context.board.post(|status| status.role = Role::Holder);
+        report::store(context, self.roster).await
     }
 
     pub async fn run(mut self) -> Result<End> {
-        let mut intake = self.start_reading().await?;
-        let stop = self.pipeline.stop.clone();
-        tokio::select! {
-            biased;
-            () = stop.cancelled() => return Ok(End::Finished),
-            opened = self.open_tables(4) => drop(opened?),
-        }
-        self.pipeline.board.post(|status| status.role = Role::Holder);
-        let (mut chores_at, mut was_caught_up) = (Instant::now(), false);
+        let stop = self.context.stop.clone();
+        let mut chores_at = Instant::now();
+        let mut was_caught_up = false;
         loop {
+            self.main.note_version(self.roster.newest());
             if Instant::now() >= chores_at && !stop.is_cancelled() {
                 if let Some(end) = self.chores().await? {
+                    self.commit().await?;
                     return Ok(end);
                 }
                 chores_at = Instant::now() + CHORES_EVERY;
             }
-            if self.is_finished() || (stop.is_cancelled() && intake.is_none()) {
-                return self.finish().await;
+            if stop.is_cancelled() && !self.main.is_reading() || self.is_finished() {
+                self.drain().await?;
+                // A table may have stopped in those last commits.
+                if stop.is_cancelled() || self.is_finished() {
+                    return self.finish().await;
+                }
             }
+            self.turn += 1;
             tokio::select! {
                 biased;
-                () = sleep_until(self.seal_at) => self.commit().await?,
+                () = sleep_until(self.main.seal_at()) => self.commit().await?,
                 () = sleep_until(chores_at), if !stop.is_cancelled() => {}
-                arrival = or_never(intake.as_mut().map(Intake::next)) => match arrival {
-                    Arrival::Page(page) => {
-                        if let Some(tables) = self.accept(*page).await? {
-                            self.commit().await?;
-                            return Ok(End::NewSchema(Box::new(tables)));
-                        }
+                () = self.roster.opening_ended() => drop(self.roster.tend().await?),
+                input = next_input(&mut self.main, &mut self.catch_up, &mut self.scans, self.turn) => {
+                    if let Some(tables) = self.accept(input).await? {
+                        self.commit().await?;
+                        return Ok(End::NewSchema(Box::new(tables)));
                     }
-                    Arrival::Gap(gap) => self.meet_gap(gap).await?,
-                    Arrival::End(outcome) => intake = outcome.map(|()| None)?,
-                },
-                scanned = or_never(self.scans.as_mut().map(Scans::next)) => self.accept_scanned(scanned).await?,
+                }
             }
             // Someone who has just started the mirror should not wait an interval for the first rows.
-            if !was_caught_up && self.progress.caught_up_at().is_some() {
-                (was_caught_up, chores_at) = (true, Instant::now());
+            if !was_caught_up && self.main.progress().caught_up_at().is_some() {
+                was_caught_up = true;
+                chores_at = Instant::now();
                 self.commit().await?;
             }
         }
     }
 
-    async fn start_reading(&mut self) -> Result<Option<Intake>> {
-        let Pipeline { source: Some(source), config, clock, stop, .. } = &self.pipeline else {
-            return Ok(None);
-        };
-        let mut checkpoint = self.lease.manifest().checkpoint.clone();
-        let start = checkpoint.start.unwrap_or(config.start.pinned(clock.now()));
-        if checkpoint.start.replace(start).is_none() {
-            self.lease.update(|manifest| manifest.checkpoint.start = Some(start)).await?;
+    /// Returns the new tables if a page shows that the schema has changed; it is then read again.
+    async fn accept(&mut self, input: Input) -> Result<Option<Tables>> {
+        match input {
+            Input::Main(Arrival::Page(mut page)) => {
+                self.schema_watch.note(&mut page.parsed.unknown);
+                if let Some(tables) = self.schema_watch.reconsider().await? {
+                    return Ok(Some(tables));
+                }
+                self.accept_page(*page).await?;
+            }
+            Input::Main(Arrival::Gap(gap)) => self.meet_gap(gap).await?,
+            Input::Main(Arrival::End(outcome)) => outcome?,
+            Input::CatchUp(arrival) => self.accept_for_catch_up(arrival).await?,
+            Input::Scan(scanned) => self.accept_scanned(scanned).await?,
         }
-        let positions = positions::read(&self.lease.store, &checkpoint).await?;
-        let from = Resume { positions, start, max_page_records: config.commit.max_records };
-        Ok(Some(Intake::start(
-            source.clone(),
-            from,
-            self.normalizer.clone(),
-            config.limits.batch_bytes(),
-            stop.clone(),
-        )))
+        Ok(None)
     }
 
-    /// Returns the new tables if the page shows that the schema has changed; it is then read again.
-    async fn accept(&mut self, page: ParsedPage) -> Result<Option<Tables>> {
-        let ParsedPage { mut parsed, records, positions, shards } = page;
-        self.schema_watch.note(&mut parsed.unknown);
-        if let Some(tables) = self.schema_watch.reconsider(self.pipeline).await? {
-            return Ok(Some(tables));
+    async fn accept_page(&mut self, page: ParsedPage) -> Result<()> {
+        if self.main.lacks_room_for(&page.parsed) {
+            self.commit().await?;
         }
-        self.make_room(records, bytes_of(&parsed)).await?;
-        let Pipeline { config, clock, board, .. } = &self.pipeline;
-        if let Some((shard, _)) = shards.first().filter(|_| records > 0) {
-            self.progress.note_records(
-                shard,
-                &parsed,
-                config.commit.allowed_lateness,
-                clock.now(),
-                &board.metrics,
-            );
-        }
-        self.progress.note_reach(shards);
+        catch_up::note_vanished_files(&self.context.lease, &page.positions).await?;
         if let Some(scans) = &mut self.scans {
-            self.open.receipts.heartbeat =
-                scans.note_markers(&parsed.markers).max(self.open.receipts.heartbeat);
+            let heartbeat = &mut self.main.open_batch().receipts.heartbeat;
+            *heartbeat = scans.note_markers(&page.parsed.markers).max(*heartbeat);
         }
-        board.metrics.records_read.inc_by(records as u64);
-        board.metrics.rescued_values.inc_by(parsed.rescued);
-        self.open.receipts.positions.extend(positions);
-        self.open.add(parsed, Origin::Stream);
-        self.make_room(1, 0).await.map(|()| None)
-    }
-
-    /// Commits the open batch if this much more would take it past a limit.
-    pub async fn make_room(&mut self, records: usize, bytes: usize) -> Result<()> {
-        let (config, open) = (&self.pipeline.config, &self.open);
-        let overflows = open.records + records > config.commit.max_records
-            || open.bytes + bytes > config.limits.batch_bytes();
-        if overflows && open.records > 0 { self.commit().await } else { Ok(()) }
+        self.main.accept(page);
+        if self.main.is_full() { self.commit().await } else { Ok(()) }
     }
 
     async fn meet_gap(&mut self, gap: Gap) -> Result<()> {
-        if self.scans.is_none() {
+        if !self.context.can_scan() {
             bail!(Stop::Attention(format!(
                 "records are lost: {}. Add a [database] and the mirror repairs itself, or accept the loss with \
                  `dsql-mirror checkpoint reset`",
@@ -205,72 +201,335 @@ impl<'p> Session<'p> {
             )));
         }
         tracing::error!("records are lost: {}; scanning every table to repair the mirror", gap.what);
-        self.want_full_scans((0..self.indexes.len()).collect(), Version::at(gap.until)).await
+        let lease = &self.context.lease;
+        lease.change().want_full_scans(self.roster.iter().map(Table::name), Version::at(gap.until));
+        lease.write().await
     }
 
-    async fn chores(&mut self) -> Result<Option<End>> {
-        if self.serve_requests().await? {
-            self.commit().await?;
-            return Ok(Some(End::Reset));
+    async fn commit(&mut self) -> Result<()> {
+        // Boxed, since it is large and awaited in many places.
+        Box::pin(self.commit_main(false)).await
+    }
+
+    /// `is_last` also releases the transactions that are being held.
+    async fn commit_main(&mut self, is_last: bool) -> Result<()> {
+        let context = &*self.context;
+        let expired = expired_before(context, self.main.progress());
+        let commit =
+            Commit::seal(context, self.roster, &mut self.letters, &mut self.main, expired, is_last).await?;
+        let mut aftermath = commit.finish().await?;
+        self.schema_watch.note(&mut aftermath.unknown);
+        if let Some(catch_up) = &mut self.catch_up {
+            catch_up.note_passed_over(aftermath.passed_over);
         }
-        self.tend_scans().await?;
-        if self.parking.has_ready() {
-            self.commit().await?;
+        if let Some(scans) = &mut self.scans {
+            scans.stop_unless_following(self.roster);
         }
-        self.keep_sink_up(!self.progress.is_caught_up()).await?;
+        self.housekeeping.run(context, self.roster, expired_before(context, self.main.progress())).await?;
+        self.keep_sink_up().await?;
         self.report();
-        Ok(None)
+        Ok(())
     }
 
     /// Returns whether the sink has more to do.
-    pub async fn keep_sink_up(&mut self, is_behind: bool) -> Result<bool> {
-        let outcome =
-            self.pipeline.sink.upkeep(self.indexes.iter_mut().collect(), &self.writer, is_behind).await;
-        match outcome {
-            Err(error) if Stop::of(&error).is_some() => return Err(error),
-            Err(ref error) => tracing::warn!("{error:#}; it will be tried again"),
-            Ok(_) => {}
+    async fn keep_sink_up(&mut self) -> Result<bool> {
+        let is_caught_up = self.main.progress().is_caught_up();
+        let pace = |table: &Table| {
+            Some(if is_caught_up && table.place().is_none() { Pace::Normal } else { Pace::Hurried })
+        };
+        self.roster.keep_up(pace).await
+    }
+
+    async fn chores(&mut self) -> Result<Option<End>> {
+        if let Some(end) = self.serve_requests().await? {
+            return Ok(Some(end));
         }
-        self.open_tables(usize::MAX).await?;
-        Ok(outcome.unwrap_or(false))
+        self.roster.tend().await?;
+        self.roster.mark_sound();
+        self.advance_catch_up().await?;
+        if let Some(tables) = self.tend_scans().await? {
+            return Ok(Some(End::NewSchema(Box::new(tables))));
+        }
+        // Someone is waiting for a run that is meant to end, and a joined lane waits for the main one's cut.
+        let is_awaited = !self.context.until.is_service()
+            && (self.catch_up.as_ref().is_some_and(CatchUp::is_joined) || self.main.is_closing_any());
+        let has_removals = !self.main.is_recovering()
+            && self
+                .roster
+                .iter()
+                .any(|table| table.has_rows_to_remove() && table.is_writable() && self.main.serves(table));
+        if self.main.has_whole_chunks() || is_awaited || has_removals {
+            self.commit().await?;
+        }
+        self.keep_sink_up().await?;
+        self.report();
+        self.stalls.look(&self.context, &self.main, self.catch_up.as_ref(), self.scans.as_ref());
+        self.ensure_servable()?;
+        Ok(None)
+    }
+
+    fn report(&self) {
+        let board = &self.context.board;
+        report::post_tables(&self.context, self.roster);
+        report::post_scan(board, self.scans.as_ref().and_then(Scans::describe));
+        board.post(|status| status.shards = self.main.progress().report());
+    }
+
+    // Catching up.
+
+    async fn accept_for_catch_up(&mut self, arrival: Arrival) -> Result<()> {
+        let Some(catch_up) = self.catch_up.as_mut().filter(|catch_up| catch_up.can_go_on(self.roster)) else {
+            if let (Some(catch_up), Arrival::End(Err(error))) = (self.catch_up.take(), arrival) {
+                catch_up.fail(error, self.roster)?;
+            }
+            return Ok(());
+        };
+        match arrival {
+            Arrival::Page(page) => {
+                if catch_up.lane().lacks_room_for(&page.parsed) {
+                    self.commit_catch_up().await?;
+                }
+                if let Some(catch_up) = &mut self.catch_up {
+                    catch_up.lane().accept(*page);
+                }
+            }
+            Arrival::Gap(gap) => catch_up.meet_gap(gap, self.roster).await?,
+            Arrival::End(_) => {}
+        }
+        self.advance_catch_up().await
+    }
+
+    async fn advance_catch_up(&mut self) -> Result<()> {
+        self.catch_up.take_if(|catch_up| !catch_up.can_go_on(self.roster));
+        let Some(catch_up) = &self.catch_up else {
+            self.catch_up = CatchUp::start(&self.context, self.roster, &self.main).await?;
+            return Ok(());
+        };
+        match catch_up.due(&self.main) {
+            Due::Nothing => {}
+            Due::Commit => self.commit_catch_up().await?,
+            Due::Join => {
+                self.commit_catch_up().await?;
+                self.catch_up.iter_mut().for_each(CatchUp::join);
+            }
+            Due::HandOver => {
+                self.catch_up.take().expect("it is due").hand_over(&mut self.main).await?;
+                if self.main.is_full() {
+                    self.commit().await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn commit_catch_up(&mut self) -> Result<()> {
+        let Some(catch_up) = &mut self.catch_up else { return Ok(()) };
+        catch_up.unjoin();
+        Commit::seal(&self.context, self.roster, &mut self.letters, catch_up.lane(), None, false)
+            .await?
+            .finish()
+            .await?;
+        self.main.note_version(catch_up.lane().progress().newest());
+        self.catch_up.take_if(|catch_up| !catch_up.can_go_on(self.roster));
+        Ok(())
+    }
+
+    // Scans.
+
+    /// Returns the new tables if the schema must be followed before a scan begins.
+    async fn tend_scans(&mut self) -> Result<Option<Tables>> {
+        let Some(scans) = &mut self.scans else { return Ok(None) };
+        scans.tend(self.roster).await?;
+        if self.main.is_recovering() {
+            return Ok(None);
+        }
+        if let Some(plan) = scans.plan(self.roster, self.main.progress()) {
+            // Its floor drops older records, so it must read every column that they have.
+            if let Some(tables) = self.schema_watch.changed_tables().await? {
+                return Ok(Some(tables));
+            }
+            // What an earlier scan of these tables has read must not count towards the new one.
+            self.commit().await?;
+            let Some(scans) = &mut self.scans else { return Ok(None) };
+            scans.begin(plan, self.roster).await?;
+        }
+        self.start_next_scan().await;
+        Ok(None)
+    }
+
+    async fn start_next_scan(&mut self) {
+        if let Some(scans) = &mut self.scans {
+            scans.start_next(self.roster, self.main.progress().newest()).await;
+        }
+    }
+
+    async fn accept_scanned(&mut self, scanned: Scanned) -> Result<()> {
+        match scanned {
+            Scanned::Step(step) => {
+                if self.main.lacks_room_for(&step.parsed) {
+                    self.commit().await?;
+                }
+                // Its earlier rows may have been passed over in that commit.
+                if self.scans.as_ref().is_some_and(|scans| scans.is_running(step.table)) {
+                    let batch = self.main.open_batch();
+                    batch.add(step.parsed, Origin::Scan);
+                    batch.advances.extend(step.advance.map(|advance| (step.table, advance)));
+                }
+            }
+            Scanned::End(ended) => {
+                self.commit().await?;
+                if let Some(scans) = &mut self.scans {
+                    scans.note_end(ended, self.roster)?;
+                }
+                self.start_next_scan().await;
+            }
+        }
+        Ok(())
+    }
+
+    // Requests.
+
+    async fn serve_requests(&mut self) -> Result<Option<End>> {
+        let context = self.context.clone();
+        for (name, request) in requests::open(&context).await? {
+            match request {
+                Request::Reset(_) => return Ok(Some(End::Reset)),
+                Request::Drop(ids) => self.letters.drop(name, &ids).await?,
+                Request::Replay(_) if self.letters.replays().contains(&name) => {}
+                Request::Replay(ids) => self.replay(name, ids).await?,
+                Request::Scan { tables, from } => {
+                    self.plan_load(name, tables, from.map_or(LoadPlan::Full, LoadPlan::From)).await?
+                }
+                Request::Skip { tables } => self.plan_load(name, tables, LoadPlan::Skip).await?,
+                Request::Pause { tables } => requests::pause(&context, self.roster, name, tables).await?,
+                Request::Resume { tables } => {
+                    // What paused it may have been mended in the database. The next session serves the request.
+                    if let Some(new) = self.schema_watch.changed_tables().await? {
+                        return Ok(Some(End::NewSchema(Box::new(new))));
+                    }
+                    requests::resume(&context, self.roster, name, &tables).await?;
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// The letters go down the ordinary path, and leave at the checkpoint that follows them.
+    async fn replay(&mut self, request: String, mut ids: BTreeSet<String>) -> Result<()> {
+        self.commit().await?;
+        while let Some(found) = self.letters.next_to_replay(&mut ids).await? {
+            for letter in found {
+                let Some(parsed) = self.letters.parse(&letter, self.main.normalizer(), self.roster)? else {
+                    continue;
+                };
+                if self.main.lacks_room_for(&parsed) {
+                    self.commit().await?;
+                }
+                let batch = self.main.open_batch();
+                batch.add(parsed, Origin::Recovered);
+                batch.receipts.replayed_letters.insert(letter.id);
+            }
+        }
+        self.letters.end_replay(request, self.main.open_batch());
+        self.commit().await
+    }
+
+    async fn plan_load(&mut self, request: String, tables: Vec<String>, plan: LoadPlan) -> Result<()> {
+        if let Some(scans) = self.scans.as_mut().filter(|_| plan != LoadPlan::Full) {
+            scans.stop_if_among(&tables);
+        }
+        self.commit().await?;
+        if plan == LoadPlan::Full {
+            // It may be a repair, of something that another writer has only just done.
+            self.roster
+                .keep_up(|table| tables.contains(&table.name().to_string()).then_some(Pace::Thorough))
+                .await?;
+        }
+        self.context.lease.change().plan_loads(request, &tables, &plan);
+        report::store(&self.context, self.roster).await
+    }
+
+    // Ending.
+
+    fn ensure_servable(&self) -> Result<()> {
+        let Context { until, lease, board, .. } = &*self.context;
+        let Until::Served { tables, .. } = until else { return Ok(()) };
+        for table in self.roster.iter().filter(|table| tables.contains(&table.name().to_string())) {
+            if let State::Paused(Some(fault)) = table.state() {
+                bail!(fault.cause.clone());
+            }
+        }
+        let status = board.status();
+        until.ensure_servable(&lease.manifest(), &status)
     }
 
     fn is_finished(&self) -> bool {
-        match &self.pipeline.until {
+        match &self.context.until {
             Until::Stopped => false,
             Until::CaughtUp => {
-                self.progress.caught_up_at().is_some() && !self.has_scans_left() && self.replays.is_empty()
+                let is_done = |table: &Table| {
+                    table.state().is_paused()
+                        || (*table.state() == State::Sound && table.is_writable() && self.main.serves(table))
+                };
+                self.main.progress().caught_up_at().is_some()
+                    && self.letters.replays().is_empty()
+                    && self.roster.iter().all(is_done)
+                    && !self
+                        .scans
+                        .as_ref()
+                        .is_some_and(|scans| scans.has_work(self.roster, self.main.progress().newest()))
             }
-            served => served.is_served(&self.lease.manifest()),
+            served => served.is_served(&self.context.lease.manifest()),
         }
     }
 
-    async fn finish(mut self) -> Result<End> {
-        let is_drained = self.pipeline.until == Until::CaughtUp && !self.pipeline.stop.is_cancelled();
-        while {
+    fn is_draining_the_stream(&self) -> bool {
+        self.context.until == Until::CaughtUp && !self.context.stop.is_cancelled()
+    }
+
+    async fn drain(&mut self) -> Result<()> {
+        self.commit().await?;
+        while self.main.has_whole_chunks() {
             self.commit().await?;
-            self.parking.has_ready()
-        } {}
-        if is_drained {
-            self.commit_everything().await?;
-            while self.keep_sink_up(false).await? && !self.pipeline.stop.is_cancelled() {
+        }
+        if self.is_draining_the_stream() {
+            self.commit_main(true).await?;
+            while self.roster.keep_up(|_| Some(Pace::Normal)).await? && self.is_draining_the_stream() {
                 sleep(Duration::from_millis(5)).await;
             }
         }
+        Ok(())
+    }
+
+    async fn finish(self) -> Result<End> {
         self.report();
-        self.lease.collect().await?;
-        let waiting = self.lease.manifest().parked.len();
-        let unfinished = (waiting > 0 && is_drained).then(|| {
-            Trouble::warning(
-                format!("{waiting} chunked records still lack pieces"),
-                "They are applied when the rest arrive.",
-            )
-        });
-        self.pipeline.board.set_trouble("parked", unfinished);
-        Ok(End::Finished)
+        let lease = &self.context.lease;
+        lease.collect().await?;
+        if !self.is_draining_the_stream() {
+            return Ok(End::Finished);
+        }
+        let waiting = lease.manifest().main.parked.len();
+        if waiting > 0 {
+            let message = format!("{waiting} chunked records still lack pieces");
+            self.context.board.set_trouble(
+                "parked",
+                Some(Trouble::warning(message, "They are applied when the rest arrive.")),
+            );
+        }
+        self.roster.first_fault().map_or(Ok(End::Finished), |fault| Err(fault.cause.clone().into()))
     }
 }
 
-async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
-    if let Some(future) = future { future.await } else { std::future::pending().await }
+async fn next_input(
+    main: &mut Lane,
+    catch_up: &mut Option<CatchUp>,
+    scans: &mut Option<Scans>,
+    turn: usize,
+) -> Input {
+    let mut inputs = vec![main.next().map(Input::Main).boxed()];
+    inputs.extend(catch_up.as_mut().map(|catch_up| catch_up.lane().next().map(Input::CatchUp).boxed()));
+    inputs.extend(scans.as_mut().map(|scans| scans.next().map(Input::Scan).boxed()));
+    let first = turn % inputs.len();
+    inputs.rotate_left(first);
+    select_all(inputs).await.0
 }

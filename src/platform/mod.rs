@@ -5,10 +5,14 @@ pub mod aws;
 pub mod cpu;
 pub mod objects;
 pub mod open_files;
+mod pulse;
+pub mod renewing;
+mod s3_errors;
 
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+pub use pulse::Pulse;
 
 /// Delays between attempts: 100 ms, doubling to 5 s, without end.
 pub fn backoff() -> impl Iterator<Item = Duration> + Send {
@@ -19,7 +23,7 @@ pub fn backoff() -> impl Iterator<Item = Duration> + Send {
         .build()
 }
 
-/// Sleeps for the next delay of a [`backoff`].
+/// Sleeps for the next delay of a [`backoff`], in a loop that goes on after a success too.
 pub async fn back_off(delays: &mut (impl Iterator<Item = Duration> + Send)) {
     tokio::time::sleep(delays.next().unwrap_or_default()).await;
 }

@@ -12,7 +12,7 @@ use object_store::{
     prefix::PrefixStore,
 };
 
-use super::aws::Aws;
+use super::{aws::Aws, s3_errors};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Location {
@@ -52,6 +52,7 @@ pub fn local() -> LocalFileSystem {
 pub fn bucket(name: &str, region: &str, endpoint: Option<&str>) -> AmazonS3Builder {
     let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(30), ..Default::default() };
     let builder = AmazonS3Builder::new().with_bucket_name(name).with_region(region).with_retry(retry);
+    let builder = builder.with_http_connector(s3_errors::Connector);
     let from_environment =
         std::env::var("AWS_ENDPOINT_URL_S3").or_else(|_| std::env::var("AWS_ENDPOINT_URL"));
     match endpoint.or(from_environment.as_deref().ok()) {
@@ -61,7 +62,8 @@ pub fn bucket(name: &str, region: &str, endpoint: Option<&str>) -> AmazonS3Build
 }
 
 pub async fn bucket_from(aws: &Aws, name: &str) -> Result<AmazonS3Builder> {
-    let builder = bucket(name, &aws.region().await?, aws.config().await?.endpoint_url());
+    let config = aws.config().await?;
+    let builder = bucket(name, &aws.region().await?, config.endpoint_url());
     Ok(builder.with_credentials(Arc::new(aws.clone())))
 }
 
@@ -70,9 +72,9 @@ impl CredentialProvider for Aws {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        let found = self.credentials().await;
-        let found =
-            found.map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })?;
+        let failed =
+            |error| object_store::Error::Generic { store: "S3", source: format!("{error:#}").into() };
+        let found = self.credentials().await.map_err(failed)?;
         Ok(Arc::new(AwsCredential {
             key_id: found.access_key_id().into(),
             secret_key: found.secret_access_key().into(),

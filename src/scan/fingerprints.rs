@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use super::{KeyText, Scanner};
 use crate::{
     database::literal::literal,
-    model::{Cell, Cells, Key, KeySeed, Kind, TableSchema, Version},
+    model::{Cell, Cells, Key, KeySeed, Kind, TableId, TableSchema, Version},
     normalize::json::{Object, read_object},
     platform::cpu,
     state::{Entry, Index, Slot},
@@ -26,30 +26,34 @@ pub struct Unmet {
 }
 
 /// Rows of the sink, with their keys and fingerprints.
-pub struct Stored {
+pub struct SinkRows {
     pub rows: RecordBatch,
     pub keys: Vec<Key>,
     pub entries: Vec<Entry>,
 }
 
 impl Scanner {
-    pub(super) async fn stored(&self, table: usize) -> Result<BoxStream<'static, Result<Stored>>> {
-        let (schema, seed) = (self.normalizer.tables()[table].clone(), self.normalizer.seed());
+    pub(super) async fn stored(&self, table: TableId) -> Result<BoxStream<'static, Result<SinkRows>>> {
+        let schema = self.normalizer.table(table).clone();
+        let seed = self.normalizer.seed();
         let batches = self.reader.as_ref().context("this sink cannot be read back")?.rows(&schema).await?;
+        let pulse = self.pulse.clone();
         let hashed = futures::stream::iter(batches).flatten().map_ok(move |rows| {
+            pulse.beat();
             let schema: Arc<TableSchema> = schema.clone();
             cpu::spawn(move || {
                 let keys = seed.keys(schema.key.iter().map(|&at| rows.column(at)));
-                Ok(Stored { entries: fingerprints(&schema, &rows, seed), keys, rows })
+                Ok(SinkRows { entries: fingerprints(&schema, &rows, seed), keys, rows })
             })
         });
         Ok(hashed.try_buffered(cpu::cores()).boxed())
     }
 
-    pub(super) async fn unmet(&self, table: usize) -> Result<Unmet> {
+    pub(super) async fn unmet(&self, table: TableId) -> Result<Unmet> {
         let (mut unmet, mut batches) =
             (Unmet { index: Index::new(&self.budget), count: 0 }, self.stored(table).await?);
-        let (mut keys, mut entries) = (Vec::new(), Vec::new());
+        let mut keys = Vec::new();
+        let mut entries = Vec::new();
         loop {
             let batch = batches.try_next().await?;
             let is_last =
@@ -95,7 +99,8 @@ impl Unmet {
 
 /// Each row's version, and a hash of its values.
 pub fn fingerprints(table: &TableSchema, rows: &RecordBatch, seed: KeySeed) -> Vec<Entry> {
-    let (cells, mut bytes) = (Cells::all(rows), Vec::new());
+    let cells = Cells::all(rows);
+    let mut bytes = Vec::new();
     let entry = |row: usize| {
         bytes.clear();
         let rescued =
@@ -130,7 +135,8 @@ pub fn fingerprints(table: &TableSchema, rows: &RecordBatch, seed: KeySeed) -> V
 }
 
 fn without_spacing(json: &str) -> String {
-    let (mut in_string, mut is_escaped) = (false, false);
+    let mut in_string = false;
+    let mut is_escaped = false;
     let keeps = |&character: &char| {
         in_string ^= character == '"' && !is_escaped;
         is_escaped = character == '\\' && !is_escaped;

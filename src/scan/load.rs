@@ -9,17 +9,19 @@ use futures::TryStreamExt;
 use tokio::sync::mpsc::Sender;
 
 use super::{
-    KeyText, LOOKUP_KEYS, Range, Scanner,
-    fingerprints::{Stored, Unmet, fingerprints, key_text},
+    LOOKUP_KEYS, Range, Scanner,
+    fingerprints::{SinkRows, Unmet, fingerprints, key_text},
 };
 use crate::{
-    model::{Changes, Op, Origin, Version},
+    model::{Advance, Changes, Op, Origin, TableId, Version},
     normalize::Parsed,
 };
 
 pub struct Job {
-    pub table: usize,
+    pub table: TableId,
     pub version: Version,
+    /// A row of the sink above this has no real commit time, and is written again.
+    pub ceiling: Version,
     pub range: Range,
     /// Writes only rows that differ from the sink's, and deletes those that the source lacks.
     pub compares: bool,
@@ -28,22 +30,16 @@ pub struct Job {
 }
 
 pub struct Step {
-    pub table: usize,
+    pub table: TableId,
     pub parsed: Parsed,
     /// To be stored once the rows are committed.
     pub advance: Option<Advance>,
 }
 
-#[derive(Clone, Debug)]
-pub enum Advance {
-    Page { last: KeyText, rows: u64 },
-    Lookback(String),
-    Done,
-}
-
 impl Scanner {
     pub async fn load(&self, mut job: Job, out: &Sender<Step>) -> Result<()> {
-        let (table, schema) = (job.table, &self.normalizer.tables()[job.table]);
+        let table = job.table;
+        let schema = self.normalizer.table(job.table);
         let send = |parsed, advance| out.send(Step { table, parsed, advance });
         let mut highest = None;
         if let Some(lookback) =
@@ -58,20 +54,21 @@ impl Scanner {
 
         let is_lookback = job.range.lookback.is_some();
         let mut unmet = if job.compares { Some(self.unmet(table).await?) } else { None };
-        let mut pages = self.pages(table, job.range, job.version);
+        let mut pages = self.pages(table, job.range.clone(), job.version);
         while let Some((mut parsed, last, rows)) = pages.try_next().await? {
-            unmet.iter_mut().try_for_each(|unmet| self.drop_equal(&mut parsed, unmet))?;
+            unmet.iter_mut().try_for_each(|unmet| self.drop_equal(&mut parsed, unmet, job.ceiling))?;
             send(parsed, (!is_lookback).then_some(Advance::Page { last, rows: rows as u64 })).await?;
         }
         if let Some(mut unmet) = unmet.filter(|unmet| unmet.count > 0) {
             let mut batches = self.stored(table).await?;
             while let Some(stored) = batches.try_next().await? {
                 let found = unmet.get_all(&stored.keys)?;
+                let is_newer = |version| version > job.version && version <= job.ceiling;
                 let suspects: Vec<_> = (0..found.len())
-                    .filter(|&row| found[row].is_some() && stored.entries[row].version <= job.version)
+                    .filter(|&row| found[row].is_some() && !is_newer(stored.entries[row].version))
                     .collect();
                 for rows in suspects.chunks(LOOKUP_KEYS) {
-                    send(self.settle(table, &stored, rows, job.version, &mut unmet).await?, None).await?;
+                    send(self.settle(&job, &stored, rows, &mut unmet).await?, None).await?;
                 }
             }
         }
@@ -79,13 +76,16 @@ impl Scanner {
         Ok(send(Parsed::default(), advance).await?)
     }
 
-    fn drop_equal(&self, parsed: &mut Parsed, unmet: &mut Unmet) -> Result<()> {
+    fn drop_equal(&self, parsed: &mut Parsed, unmet: &mut Unmet, ceiling: Version) -> Result<()> {
         for changes in &mut parsed.changes {
             let read =
-                fingerprints(&self.normalizer.tables()[changes.table], &changes.rows, self.normalizer.seed());
+                fingerprints(self.normalizer.table(changes.table), &changes.rows, self.normalizer.seed());
             let pairs = unmet.meet(&changes.keys)?.into_iter().zip(read);
-            let differs: Vec<_> =
-                pairs.map(|(stored, read)| stored.is_none_or(|stored| stored.slot != read.slot)).collect();
+            let differs: Vec<_> = pairs
+                .map(|(stored, read)| {
+                    stored.is_none_or(|stored| stored.slot != read.slot || stored.version > ceiling)
+                })
+                .collect();
             *changes = changes.filter(&differs);
         }
         parsed.changes.retain(|changes| !changes.keys.is_empty());
@@ -95,17 +95,17 @@ impl Scanner {
     /// Looks up rows that the scan did not meet, which a resumed one has many of, and deletes those that are gone.
     async fn settle(
         &self,
-        table: usize,
-        stored: &Stored,
+        job: &Job,
+        stored: &SinkRows,
         rows: &[usize],
-        version: Version,
         unmet: &mut Unmet,
     ) -> Result<Parsed> {
-        let schema = &self.normalizer.tables()[table];
+        let Job { table, version, ceiling, .. } = *job;
+        let schema = self.normalizer.table(table);
         let keys: Vec<_> = rows.iter().map(|&row| key_text(schema, &stored.rows, row)).collect();
         let mut parsed = self.look_up(table, &keys, version).await?;
         let present: BTreeSet<_> = parsed.changes.iter().flat_map(|changes| changes.keys.clone()).collect();
-        self.drop_equal(&mut parsed, unmet)?;
+        self.drop_equal(&mut parsed, unmet, ceiling)?;
         let gone: Vec<_> =
             rows.iter().filter(|&&row| !present.contains(&stored.keys[row])).map(|&row| (0, row)).collect();
         if !gone.is_empty() {

@@ -4,6 +4,7 @@
 mod fingerprints;
 mod load;
 pub(crate) mod sql;
+pub(crate) mod statements;
 mod verify;
 
 use std::sync::Arc;
@@ -14,14 +15,14 @@ use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
-pub use load::{Advance, Job, Step};
+pub use load::{Job, Step};
 use tokio::time::{Duration, Instant};
 pub use verify::{Difference, Verdict};
 
 use crate::{
-    model::{Lookback, TableSchema, Version},
+    model::{Lookback, TableId, TableSchema, Version},
     normalize::{Normalizer, Parsed},
-    platform::cpu,
+    platform::{Pulse, cpu},
     schema::Tables,
     sink::Reader,
     state::Budget,
@@ -31,7 +32,7 @@ use crate::{
 pub type KeyText = Vec<String>;
 
 const PAGE_BYTES: usize = 2 << 20;
-const PAGE_ROWS: usize = 20_000;
+pub const PAGE_ROWS: usize = 20_000;
 
 /// Each call sees every transaction that committed before it began.
 #[async_trait]
@@ -79,13 +80,15 @@ pub struct Scanner {
     pub normalizer: Arc<Normalizer>,
     pub budget: Arc<Budget>,
     pub rows_per_second: Option<u64>,
+    /// Beats with each answer from the database or the sink.
+    pub pulse: Pulse,
 }
 
 impl Scanner {
     /// Each page's rows at `version`, with its last place and its size. The next is read meanwhile.
     fn pages(
         &self,
-        table: usize,
+        table: TableId,
         range: Range,
         version: Version,
     ) -> BoxStream<'static, Result<(Parsed, KeyText, usize)>> {
@@ -94,7 +97,8 @@ impl Scanner {
         let pages = stream::try_unfold(reading, move |(scanner, mut range, limit, not_before)| async move {
             tokio::time::sleep_until(not_before).await;
             let began = Instant::now();
-            let page = scanner.database.page(&scanner.normalizer.tables()[table], &range, limit).await?;
+            let page = scanner.database.page(scanner.normalizer.table(table), &range, limit).await?;
+            scanner.pulse.beat();
             if page.rows == 0 {
                 return anyhow::Ok(None);
             }
@@ -111,8 +115,9 @@ impl Scanner {
         parsed.try_buffered(2).boxed()
     }
 
-    async fn look_up(&self, table: usize, keys: &[KeyText], version: Version) -> Result<Parsed> {
-        let images = self.database.lookup(&self.normalizer.tables()[table], keys).await?;
+    async fn look_up(&self, table: TableId, keys: &[KeyText], version: Version) -> Result<Parsed> {
+        let images = self.database.lookup(self.normalizer.table(table), keys).await?;
+        self.pulse.beat();
         if let Some(rate) = self.rows_per_second {
             tokio::time::sleep(Duration::from_secs_f64(keys.len() as f64 / rate as f64)).await;
         }

@@ -7,15 +7,14 @@ use async_trait::async_trait;
 use futures::TryStreamExt;
 use tokio_postgres::types::Type;
 
-use super::{KeyText, PAGE_BYTES, Page, Range, SourceDatabase};
+use super::{
+    KeyText, PAGE_BYTES, Page, Range, SourceDatabase,
+    statements::{self, Statement},
+};
 use crate::{
     config::Config,
-    database::{
-        Database, explain,
-        images::{Images, select_list},
-        quoted, quoted_table, sqlstate, unconstrained,
-    },
-    model::{Column, Lookback, Overlap, Stop, TableName, TableSchema},
+    database::{Database, explain, images::Images, quoted_table, sqlstate},
+    model::{Lookback, Stop, TableName, TableSchema},
     schema::{self, Tables},
 };
 
@@ -24,52 +23,20 @@ pub struct Sql {
     pub config: Arc<Config>,
 }
 
-/// Text parameters, each cast to its column's type.
-#[derive(Default)]
-struct Parameters(Vec<String>);
-
-impl Parameters {
-    fn add(&mut self, column: &Column, value: &str) -> String {
-        self.0.push(value.into());
-        format!("${}::{}", self.0.len(), unconstrained(&column.sql_type))
-    }
-
-    fn row(&mut self, columns: &[&Column], values: &[String]) -> String {
-        columns
-            .iter()
-            .zip(values)
-            .map(|(column, value)| self.add(column, value))
-            .collect::<Vec<_>>()
-            .join(", ")
-    }
-}
-
-fn names(columns: &[&Column], cast: &str) -> String {
-    columns.iter().map(|column| format!("t.{}{cast}", quoted(&column.name))).collect::<Vec<_>>().join(", ")
-}
-
-fn lookback_column<'a>(table: &'a TableSchema, lookback: &Lookback) -> Result<&'a Column> {
-    table
-        .columns
-        .iter()
-        .find(|column| column.name == lookback.column)
-        .context("the lookback's column is not mirrored")
-}
-
 impl Sql {
-    /// Columns after the table's own are the row's place in the order.
+    /// Adds the statement's rows to the page. Columns after the table's own are the row's place in the order.
     async fn select(
         &self,
         table: &TableSchema,
-        sql: &str,
-        parameters: &[String],
+        statement: &Statement,
         max_bytes: usize,
-    ) -> Result<Page> {
+        page: &mut Page,
+    ) -> Result<()> {
         let read = self.database.run(|client| async move {
             let (mut images, mut last) = (Images::new(&table.columns), None);
             {
-                let typed = parameters.iter().map(|text| (text, Type::TEXT));
-                let mut rows = pin!(client.query_typed_raw(sql, typed).await.map_err(explain)?);
+                let typed = statement.parameters.iter().map(|text| (text, Type::TEXT));
+                let mut rows = pin!(client.query_typed_raw(&statement.sql, typed).await.map_err(explain)?);
                 while images.bytes() < max_bytes
                     && let Some(row) = rows.try_next().await.map_err(explain)?
                 {
@@ -77,13 +44,17 @@ impl Sql {
                     last = Some(row);
                 }
             }
-            let last = last
-                .iter()
-                .flat_map(|row| (table.columns.len()..row.len()).map(|at| row.try_get(at)))
-                .collect::<Result<_, _>>()?;
-            Ok((client, Page { rows: images.rows, images: images.take()?, last }))
+            Ok((client, (images, last)))
         });
-        read.await.with_context(|| format!("cannot read {} from the database", table.name))
+        let (mut images, last) =
+            read.await.with_context(|| format!("cannot read {} from the database", table.name))?;
+        if let Some(row) = last {
+            page.last =
+                (table.columns.len()..row.len()).map(|at| row.try_get(at)).collect::<Result<_, _>>()?;
+        }
+        page.rows += images.rows;
+        page.images += &images.take()?;
+        Ok(())
     }
 
     fn watermarks(&self) -> Result<&TableName> {
@@ -102,7 +73,7 @@ pub fn create_watermarks(table: &TableName) -> String {
     )
 }
 
-pub fn watermark_advice(table: &TableName) -> String {
+fn watermark_advice(table: &TableName) -> String {
     let name = quoted_table(table);
     format!(
         "As an administrator, run: {}; GRANT SELECT, INSERT, UPDATE ON {name} TO the mirror's role;",
@@ -113,61 +84,27 @@ pub fn watermark_advice(table: &TableName) -> String {
 #[async_trait]
 impl SourceDatabase for Sql {
     async fn page(&self, table: &TableSchema, range: &Range, limit: usize) -> Result<Page> {
-        let (mut order, mut parameters, mut conditions) =
-            (Vec::new(), Parameters::default(), vec!["true".to_owned()]);
-        if let Some((lookback, cursor)) = &range.lookback {
-            let column = lookback_column(table, lookback)?;
-            order.push(column);
-            let bound = match lookback.overlap {
-                _ if cursor.is_empty() => "IS NOT NULL".into(),
-                Overlap::Time(span) => format!(
-                    ">= {} - interval '{} microseconds'",
-                    parameters.add(column, cursor),
-                    span.as_micros()
-                ),
-                Overlap::Ids(count) => format!(">= {}::bigint - {count}", parameters.add(column, cursor)),
-            };
-            conditions.push(format!("{} {bound}", names(&order, "")));
-        }
-        order.extend(table.key_columns());
-        for (operator, key) in [(">=", &range.from), (">", &range.after)] {
-            if let Some(key) = key {
-                let columns = &order[..key.len().min(order.len())];
-                conditions.push(format!(
-                    "({}) {operator} ({})",
-                    names(columns, ""),
-                    parameters.row(columns, key)
-                ));
+        let (mut page, max_bytes) = (Page::default(), 4 * PAGE_BYTES);
+        for statement in statements::range(table, range)? {
+            // A statement that was cut short has rows left, which come before the next one's.
+            if page.rows < limit && page.images.len() < max_bytes {
+                let statement = statement.limited(limit - page.rows);
+                self.select(table, &statement, max_bytes - page.images.len(), &mut page).await?;
             }
         }
-        let (columns, place, name) =
-            (select_list(&table.columns), names(&order, "::text"), quoted_table(&table.name));
-        let sql = format!(
-            "SELECT {columns}, {place} FROM {name} t WHERE {} ORDER BY {} LIMIT {limit}",
-            conditions.join(" AND "),
-            names(&order, "")
-        );
-        self.select(table, &sql, &parameters.0, 4 * PAGE_BYTES).await
+        Ok(page)
     }
 
     async fn lookup(&self, table: &TableSchema, keys: &[KeyText]) -> Result<String> {
-        let (key, mut parameters) = (table.key_columns().collect::<Vec<_>>(), Parameters::default());
-        let rows: Vec<_> = keys.iter().map(|values| format!("({})", parameters.row(&key, values))).collect();
-        let (columns, name) = (select_list(&table.columns), quoted_table(&table.name));
-        let sql =
-            format!("SELECT {columns} FROM {name} t WHERE ({}) IN ({})", names(&key, ""), rows.join(", "));
-        Ok(self.select(table, &sql, &parameters.0, usize::MAX).await?.images)
+        let mut page = Page::default();
+        for statement in statements::lookups(table, keys) {
+            self.select(table, &statement, usize::MAX, &mut page).await?;
+        }
+        Ok(page.images)
     }
 
     async fn highest(&self, table: &TableSchema, lookback: &Lookback) -> Result<Option<String>> {
-        let column = names(&[lookback_column(table, lookback)?], "");
-        // One row dated in the future must not carry the cursor past all that follow.
-        let past = if let Overlap::Time(_) = lookback.overlap {
-            format!("WHERE {column} <= now()")
-        } else {
-            String::new()
-        };
-        let sql = format!("SELECT max({column})::text FROM {} t {past}", quoted_table(&table.name));
+        let sql = statements::highest(table, lookback)?;
         Ok(self.database.query(&sql, &[]).await?.first().and_then(|row| row.get(0)))
     }
 

@@ -12,7 +12,7 @@ use super::{
     fingerprints::{DOUBLED, fingerprints, key_text},
 };
 use crate::{
-    model::{Key, Version},
+    model::{Key, TableId, Version},
     state::{Entry, Slot},
 };
 
@@ -56,9 +56,11 @@ type Settle<'a> = &'a (dyn Fn() -> BoxFuture<'static, Result<()>> + Sync);
 type Report<'a> = &'a mut (dyn FnMut(Difference, &KeyText) -> Result<()> + Send);
 
 impl Scanner {
-    pub async fn verify(&self, table: usize, settle: Settle<'_>, report: Report<'_>) -> Result<Verdict> {
-        let (schema, seed) = (&self.normalizer.tables()[table], self.normalizer.seed());
-        let (mut verdict, mut suspects) = (Verdict::default(), BTreeMap::new());
+    pub async fn verify(&self, table: TableId, settle: Settle<'_>, report: Report<'_>) -> Result<Verdict> {
+        let schema = self.normalizer.table(table);
+        let seed = self.normalizer.seed();
+        let mut verdict = Verdict::default();
+        let mut suspects = BTreeMap::new();
         let mut unmet = self.unmet(table).await?;
         let mut pages = self.pages(table, Range::default(), Version(0));
         while let Some((parsed, _, rows)) = pages.try_next().await? {
@@ -109,7 +111,7 @@ impl Scanner {
 
     async fn recheck(
         &self,
-        table: usize,
+        table: TableId,
         mut suspects: BTreeMap<Key, Suspect>,
         settle: Settle<'_>,
         report: Report<'_>,
@@ -157,10 +159,11 @@ impl Scanner {
 
     async fn mirror_rows(
         &self,
-        table: usize,
+        table: TableId,
         suspects: &BTreeMap<Key, Suspect>,
     ) -> Result<BTreeMap<Key, Entry>> {
-        let (mut found, mut batches) = (BTreeMap::<Key, Entry>::new(), self.stored(table).await?);
+        let mut found = BTreeMap::<Key, Entry>::new();
+        let mut batches = self.stored(table).await?;
         while let Some(stored) = batches.try_next().await? {
             for (key, entry) in
                 stored.keys.into_iter().zip(stored.entries).filter(|(key, _)| suspects.contains_key(key))
@@ -176,15 +179,14 @@ impl Scanner {
 
     async fn source_rows(
         &self,
-        table: usize,
+        table: TableId,
         suspects: &BTreeMap<Key, Suspect>,
     ) -> Result<BTreeMap<Key, Slot>> {
         let (keys, mut found) =
             (suspects.values().map(|suspect| suspect.key.clone()).collect::<Vec<_>>(), BTreeMap::new());
         for keys in keys.chunks(LOOKUP_KEYS) {
             for changes in self.look_up(table, keys, Version(0)).await?.changes {
-                let read =
-                    fingerprints(&self.normalizer.tables()[table], &changes.rows, self.normalizer.seed());
+                let read = fingerprints(self.normalizer.table(table), &changes.rows, self.normalizer.seed());
                 found.extend(changes.keys.into_iter().zip(read.into_iter().map(|entry| entry.slot)));
             }
         }

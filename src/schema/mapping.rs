@@ -1,37 +1,16 @@
 //! Decides which tables and columns are mirrored, and under which names.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
-use super::{SourceTable, types::classify};
+use super::{Refusal, SourceTable, Tables, types::classify};
 use crate::{
-    config::{CatalogConfig, Config, Flavor, SinkConfig, TableConfig, TableFilter, nearest},
+    config::{CatalogConfig, Config, Flavor, SinkConfig, TableConfig, nearest},
     model::{Column, Kind, Overlap, RESCUED_COLUMN, TableName, TableSchema, VERSION_COLUMN},
 };
 
-#[derive(Clone, Debug)]
-pub struct Tables {
-    pub mirrored: Vec<Arc<TableSchema>>,
-    /// Wanted, but without a primary key to match updates and deletes by.
-    pub keyless: BTreeSet<TableName>,
-    pub watermarks: Option<TableName>,
-    pub filter: TableFilter,
-}
+const POSTGRES_NAME_BYTES: usize = 63;
 
-impl Tables {
-    /// Finds a table by its name in the source or in the sink.
-    pub fn named(&self, text: &str) -> Result<&Arc<TableSchema>, String> {
-        let name = TableName::parse(text);
-        let by_source = self.mirrored.iter().find(|table| table.name == name);
-        by_source.or_else(|| self.mirrored.iter().find(|table| table.target == name)).ok_or_else(|| {
-            let known: Vec<_> = self.mirrored.iter().map(|table| table.name.to_string()).collect();
-            format!("no mirrored table is named {name}{}", hint(&name.to_string(), &known))
-        })
-    }
-}
-
+/// Fails only for what concerns no single table. A table that cannot be mirrored is refused alone.
 pub fn map(source: Vec<SourceTable>, config: &Config) -> Result<Tables, String> {
     let known: Vec<_> = source.iter().map(|table| table.name.to_string()).collect();
     // A mistyped name would leave its column list unapplied.
@@ -45,29 +24,57 @@ pub fn map(source: Vec<SourceTable>, config: &Config) -> Result<Tables, String> 
     let wanted =
         source.into_iter().filter(|t| config.filter.admits(&t.name) && Some(&t.name) != watermarks.as_ref());
     let (keyless, keyed): (Vec<_>, Vec<_>) = wanted.partition(|table| table.key.is_empty());
-    let (mut mirrored, mut targets) = (Vec::new(), BTreeMap::new());
-    for table in keyed {
-        let settings = config.tables.get(&table.name).cloned().unwrap_or_default();
-        let name = table.name.to_string();
-        let table =
-            map_table(table, settings, &config.sink).map_err(|error| format!("table.{name:?}.{error}"))?;
-        if let Some(other) = targets.insert(table.target.to_string(), name.clone()) {
-            return Err(format!(
-                "{other} and {name} would both be {}; set target under [table.{name:?}]",
-                table.target
-            ));
-        }
-        mirrored.push(Arc::new(table));
-    }
-    if mirrored.is_empty() && config.schema.is_some() {
+    if keyed.is_empty() && config.schema.is_some() {
         return Err(match (known.is_empty(), keyless.is_empty()) {
             (true, _) => "the schema has no CREATE TABLE statement".into(),
             (_, true) => "tables.include and tables.exclude leave no table to mirror".into(),
             _ => "no table has a primary key, so there is nothing to mirror".into(),
         });
     }
-    let keyless = keyless.into_iter().map(|table| table.name).collect();
-    Ok(Tables { mirrored, keyless, watermarks, filter: config.filter.clone() })
+    let mut tables = Tables {
+        mirrored: Vec::new(),
+        refused: BTreeMap::new(),
+        keyless: keyless.into_iter().map(|table| table.name).collect(),
+        watermarks,
+        filter: config.filter.clone(),
+    };
+    for table in keyed {
+        let name = table.name.clone();
+        let settings = config.tables.get(&name).cloned().unwrap_or_default();
+        match map_table(table, settings, &config.sink) {
+            Ok(table) => tables.mirrored.push(Arc::new(table)),
+            Err(error) => {
+                let reason = format!("table.{:?}.{error}", name.to_string());
+                tables.refused.insert(name, Refusal { reason, contender: None });
+            }
+        }
+    }
+    refuse_shared_targets(&mut tables, &config.sink);
+    Ok(tables)
+}
+
+/// Each of them is refused, until [`Tables::favour_incumbents`] finds which had the target first.
+fn refuse_shared_targets(tables: &mut Tables, sink: &SinkConfig) {
+    let mut claims: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    if let SinkConfig::Postgres { .. } = sink {
+        claims.insert("dsql_mirror.control".into(), vec!["the mirror's own table".into()]);
+    }
+    for table in &tables.mirrored {
+        claims.entry(as_stored(&table.target, sink).to_string()).or_default().push(table.name.to_string());
+    }
+    tables.mirrored.retain(|table| {
+        let name = table.name.to_string();
+        let stored = as_stored(&table.target, sink);
+        let Some(other) = claims[&stored.to_string()].iter().find(|other| **other != name) else {
+            return true;
+        };
+        let why = if stored == table.target { "" } else { ", since PostgreSQL keeps 63 bytes of a name" };
+        let (first, second) = (other.min(&name), other.max(&name));
+        let reason =
+            format!("{first} and {second} would both be {stored}{why}; set target under [table.{name:?}]");
+        tables.refused.insert(table.name.clone(), Refusal { reason, contender: Some(table.clone()) });
+        false
+    });
 }
 
 fn map_table(source: SourceTable, settings: TableConfig, sink: &SinkConfig) -> Result<TableSchema, String> {
@@ -87,7 +94,7 @@ fn map_table(source: SourceTable, settings: TableConfig, sink: &SinkConfig) -> R
             source.renames.iter().filter(|(_, new)| new == name).map(|(old, _)| old.clone()).collect();
         columns.push(Column {
             name: name.clone(),
-            sink_name: fold(newest),
+            sink_name: stored_name(&fold(newest), sink).to_owned(),
             aliases,
             formerly,
             sql_type,
@@ -144,6 +151,7 @@ fn map_table(source: SourceTable, settings: TableConfig, sink: &SinkConfig) -> R
     }
     let target = settings.target.unwrap_or(source.name.clone());
     Ok(TableSchema {
+        id: source.name.id(),
         target: acceptable(TableName::new(fold(&target.schema), fold(&target.table)), sink),
         name: source.name,
         columns,
@@ -165,11 +173,24 @@ fn newest_name<'a>(name: &'a str, renamed: &'a BTreeMap<String, String>) -> Resu
     }
 }
 
+/// PostgreSQL cuts a longer name short without an error.
+fn stored_name<'a>(name: &'a str, sink: &SinkConfig) -> &'a str {
+    match sink {
+        SinkConfig::Postgres { .. } => &name[..name.floor_char_boundary(POSTGRES_NAME_BYTES)],
+        _ => name,
+    }
+}
+
+fn as_stored(target: &TableName, sink: &SinkConfig) -> TableName {
+    TableName::new(stored_name(&target.schema, sink), stored_name(&target.table, sink))
+}
+
 /// AWS's catalogs take only `[a-z0-9_]`, not starting with `_`, and keep `aws` for themselves.
 fn acceptable(name: TableName, sink: &SinkConfig) -> TableName {
     let on_aws = match sink {
         SinkConfig::Iceberg(iceberg) => {
-            matches!(&iceberg.catalog, CatalogConfig::Rest(r) if r.flavor != Flavor::Plain)
+            sink.is_s3_tables()
+                || matches!(&iceberg.catalog, CatalogConfig::Rest(r) if r.flavor == Flavor::Glue)
         }
         SinkConfig::Firehose(_) => true,
         SinkConfig::Postgres { .. } => false,
@@ -185,7 +206,7 @@ fn acceptable(name: TableName, sink: &SinkConfig) -> TableName {
     }
 }
 
-fn hint(typed: &str, known: &[String]) -> String {
+pub(super) fn hint(typed: &str, known: &[String]) -> String {
     nearest(typed, known.iter().map(String::as_str))
         .map(|name| format!("; did you mean {name}?"))
         .unwrap_or_default()

@@ -3,13 +3,14 @@
 mod ddl;
 mod live;
 mod mapping;
-
+mod tables;
 mod types;
 
 use anyhow::{Result, bail};
 pub use ddl::parse;
 pub(crate) use live::{read_live, to_ddl};
-pub use mapping::{Tables, map};
+pub use mapping::map;
+pub use tables::{Refusal, Tables};
 pub use types::classify;
 
 use crate::{

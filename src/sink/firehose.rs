@@ -1,25 +1,32 @@
 //! Sends flat records to Firehose. A batch holds one change for each key and is finished before
 //! the next begins, so a resend never follows a newer version.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, Mutex, MutexGuard},
+};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use arrow_array::cast::AsArray;
 use async_trait::async_trait;
 use aws_sdk_firehose::{Client, error::ProvideErrorMetadata, primitives::Blob, types::Record};
-use futures::{StreamExt, stream::FuturesUnordered};
-use tokio::sync::OnceCell;
+use backon::RetryableWithContext;
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream, FuturesUnordered},
+};
+use tokio::time::timeout;
 
-use super::{Reader, Sink, Writer};
+use super::{Abilities, Cuts, Outcome, Sink, Writer, commit_limit};
 use crate::{
     config::{FirehoseConfig, FirehoseMode},
-    model::{Changes, Key, Stop, TableSchema, Version},
+    model::{Changes, Key, Stop, TableId, TableSchema, Version},
     normalize::flat::Flat,
     platform::{
-        aws::{Aws, explain},
+        aws::{Aws, Call, explain},
         backoff,
     },
-    state::{Merge, Slot, TableIndex},
+    state::{Found, Merge, Slots, Winner},
 };
 
 const RECORD_BYTES: usize = 1_024_000;
@@ -27,83 +34,129 @@ const REQUEST_BYTES: usize = 4 << 20;
 const REQUEST_RECORDS: usize = 500;
 const REQUESTS_AT_ONCE: usize = 4;
 
-/// A table's number, a key and a version.
-type ChangeId = (usize, Key, Version);
+/// One change, as it is sent.
+struct Line {
+    row: (TableId, Key),
+    version: Version,
+    text: String,
+}
 
 pub struct Firehose {
     client: Client,
     stream: String,
     upserts: bool,
-    exists: OnceCell<()>,
-    /// What Firehose has taken of a batch that is not yet whole.
-    accepted: HashSet<ChangeId>,
+    /// Each check is a task of its own, or is awaited at once.
+    #[expect(clippy::disallowed_types)]
+    exists: tokio::sync::OnceCell<()>,
+    /// What Firehose has taken of a batch that is not yet whole: the last version of each row.
+    accepted: Mutex<HashMap<(TableId, Key), Version>>,
 }
 
 impl Firehose {
-    pub async fn new(config: &FirehoseConfig) -> Result<Self> {
-        let client = Client::new(Aws::assuming(config.role_arn.clone()).config().await?);
+    pub async fn new(config: &FirehoseConfig, aws: &Aws) -> Result<Self> {
+        let client = Client::new(&*aws.config().await?);
         let (stream, upserts) = (config.stream.clone(), config.mode == FirehoseMode::Merge);
-        Ok(Self { client, stream, upserts, exists: OnceCell::new(), accepted: HashSet::new() })
+        Ok(Self { client, stream, upserts, exists: Default::default(), accepted: Mutex::default() })
     }
 
-    /// Resends only the entries that failed. Returns those accepted, and the error if it gave up.
-    async fn send(&self, mut unsent: Vec<(ChangeId, String)>) -> (Vec<ChangeId>, Result<()>) {
-        let (mut accepted, mut delays) = (Vec::new(), backoff().take(8));
-        loop {
-            let error = match self.put(&unsent).await {
-                Ok(codes) => {
-                    let (taken, failed): (Vec<_>, Vec<_>) =
-                        unsent.into_iter().zip(codes).partition(|(_, code)| code.is_none());
-                    accepted.extend(taken.into_iter().map(|((id, _), _)| id));
-                    let Some((_, Some(code))) = failed.first() else { return (accepted, Ok(())) };
-                    let error = anyhow!("Firehose refused {} records: {code}", failed.len());
-                    unsent = failed.into_iter().map(|(entry, _)| entry).collect();
-                    error
-                }
-                Err(error) => error,
-            };
-            let Some(delay) = delays.next() else { return (accepted, Err(error)) };
-            tokio::time::sleep(delay).await;
+    /// Sends an empty batch, since any record would reach a table or the error bucket. Firehose
+    /// refuses that as invalid only if it is permitted.
+    pub async fn try_sending(&self) -> Result<()> {
+        let request = self.client.put_record_batch().delivery_stream_name(&self.stream);
+        match request.set_records(Some(Vec::new())).send().await {
+            Err(error)
+                if !matches!(error.code(), Some("ValidationException" | "InvalidArgumentException")) =>
+            {
+                Err(self.failure("PutRecordBatch", error))
+            }
+            _ => Ok(()),
         }
     }
 
-    /// Each entry's error code.
-    async fn put(&self, entries: &[(ChangeId, String)]) -> Result<Vec<Option<String>>> {
+    fn failure(
+        &self,
+        call: &str,
+        error: impl ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
+    ) -> anyhow::Error {
+        explain(call, error)
+            .context(Call::new(&format!("firehose:{call}"), &format!("stream {}", self.stream)))
+    }
+
+    /// Resends only the lines that failed.
+    async fn send(&self, lines: Vec<Line>) -> Result<()> {
+        let attempt = |mut unsent: Vec<Line>| async {
+            let outcome = self.put(&mut unsent).await;
+            (unsent, outcome)
+        };
+        let (_, outcome) = attempt.retry(backoff().take(8)).context(lines).await;
+        outcome
+    }
+
+    /// Leaves in `lines` those that Firehose did not take.
+    async fn put(&self, lines: &mut Vec<Line>) -> Result<()> {
         let records =
-            entries.iter().map(|(_, line)| Record::builder().data(Blob::new(line.as_bytes())).build());
+            lines.iter().map(|line| Record::builder().data(Blob::new(line.text.as_bytes())).build());
         let request = self
             .client
             .put_record_batch()
             .delivery_stream_name(&self.stream)
             .set_records(Some(records.collect::<Result<_, _>>()?));
         let reply = request.send().await.map_err(|error| explain("PutRecordBatch", error))?;
-        let codes: Vec<_> = reply
-            .request_responses
-            .into_iter()
-            .map(|entry| entry.error_code.filter(|code| !code.is_empty()))
-            .collect();
-        anyhow::ensure!(codes.len() == entries.len(), "Firehose did not answer for every record");
-        Ok(codes)
+        ensure!(reply.request_responses.len() == lines.len(), "Firehose did not answer for every record");
+        let mut first_code = None;
+        for (line, answer) in std::mem::take(lines).into_iter().zip(reply.request_responses) {
+            match answer.error_code.filter(|code| !code.is_empty()) {
+                None => drop(self.accepted().insert(line.row, line.version)),
+                Some(code) => {
+                    first_code.get_or_insert(code);
+                    lines.push(line);
+                }
+            }
+        }
+        first_code.map_or(Ok(()), |code| Err(anyhow!("Firehose refused {} records: {code}", lines.len())))
     }
 
-    fn unsent<'a>(&'a self, merge: &'a Merge) -> impl Iterator<Item = (ChangeId, String)> + Send {
-        merge.winners.chunk_by(|a, b| a.at.0 == b.at.0).flat_map(move |winners| {
-            let changes = &merge.changes[winners[0].at.0 as usize];
-            let flat = Flat::new(&merge.table, changes);
-            let ids = winners
-                .iter()
-                .map(|winner| ((changes.table, winner.key, winner.version), winner.at.1 as usize));
-            ids.filter(|(id, _)| !self.accepted.contains(id))
-                .map(|(id, row)| (id, flat.line(row, self.upserts)))
-                .collect::<Vec<_>>()
-        })
+    fn accepted(&self) -> MutexGuard<'_, HashMap<(TableId, Key), Version>> {
+        self.accepted.lock().expect("no panic")
+    }
+
+    fn unsent(&self, table: &TableSchema, changes: &Changes, winners: &[Winner]) -> Vec<Line> {
+        let flat = Flat::new(table, changes);
+        let accepted = self.accepted();
+        let unsent =
+            winners.iter().filter(|winner| accepted.get(&(table.id, winner.key)) != Some(&winner.version));
+        let line = |winner: &Winner| Line {
+            row: (table.id, winner.key),
+            version: winner.version,
+            text: flat.line(winner.row as usize, self.upserts),
+        };
+        unsent.map(line).collect()
+    }
+
+    /// Each is made only when it is asked for.
+    fn requests<'a>(&'a self, merges: &'a [Merge]) -> BoxStream<'a, Result<Vec<Line>>> {
+        let parts = merges.iter().flat_map(|merge| merge.by_part().map(|part| (&merge.table, part)));
+        let mut lines =
+            parts.flat_map(|(table, (changes, winners))| self.unsent(table, changes, winners)).peekable();
+        let requests = std::iter::from_fn(move || {
+            let mut request = Vec::new();
+            let mut bytes = 0;
+            while request.len() < REQUEST_RECORDS
+                && let Some(line) = lines.next_if(|line| bytes + line.text.len() <= REQUEST_BYTES)
+            {
+                bytes += line.text.len();
+                request.push(line);
+            }
+            (!request.is_empty()).then_some(Ok(request))
+        });
+        Box::pin(stream::iter(requests))
     }
 }
 
 #[async_trait]
 impl Sink for Firehose {
-    fn reader(&self) -> Option<Arc<dyn Reader>> {
-        None
+    fn abilities(&self) -> Abilities {
+        Abilities { reader: None, commits_together: false }
     }
 
     async fn check(&self, _: &TableSchema, _: &str) -> Result<bool> {
@@ -117,13 +170,19 @@ impl Sink for Firehose {
                 }
                 // The stream exists, even if the SDK cannot read all of its description.
                 Err(error) if error.raw_response().is_some_and(|reply| reply.status().is_success()) => Ok(()),
-                outcome => outcome.map(drop).map_err(|error| explain("DescribeDeliveryStream", error)),
+                outcome => outcome.map(drop).map_err(|error| self.failure("DescribeDeliveryStream", error)),
             }
         };
         self.exists.get_or_try_init(describe).await.map(|()| true)
     }
 
-    async fn open(&mut self, _: Vec<&mut TableIndex>, _: &Writer) -> Result<()> {
+    async fn open(
+        &self,
+        _: &Arc<TableSchema>,
+        _: &BTreeSet<String>,
+        _: &Writer,
+        _: &mut (dyn FnMut(Found) -> Result<()> + Send),
+    ) -> Result<()> {
         Ok(())
     }
 
@@ -138,41 +197,29 @@ impl Sink for Firehose {
             .then(|| format!("the row of {} is larger than Firehose's limit of 1,024,000 bytes", table.name))
     }
 
-    async fn commit(
-        &mut self,
-        work: Vec<(&Merge, &mut TableIndex)>,
-        writer: &Writer,
-        _: Option<Version>,
-    ) -> Result<()> {
+    /// All tables share the stream, so any failure is the whole sink's.
+    async fn commit(&self, merges: &[Merge], _: Cuts, writer: &Writer) -> Result<Vec<Outcome>> {
         // Firehose cannot be fenced; this only keeps the window short.
         writer.lease.confirm().await?;
-        let (mut accepted, mut outcome, mut sending) = (Vec::new(), Ok(()), FuturesUnordered::new());
-        let lines: Vec<_> = work.iter().map(|(merge, _)| self.unsent(merge)).collect();
-        let mut lines = (Box::new(lines.into_iter().flatten())
-            as Box<dyn Iterator<Item = (ChangeId, String)> + Send>)
-            .peekable();
-        loop {
-            while outcome.is_ok() && sending.len() < REQUESTS_AT_ONCE && lines.peek().is_some() {
-                let (mut request, mut bytes) = (Vec::new(), 0);
-                while let Some(entry) = lines.next_if(|(_, line)| {
-                    request.len() < REQUEST_RECORDS && bytes + line.len() <= REQUEST_BYTES
-                }) {
-                    bytes += entry.1.len();
-                    request.push(entry);
+        let sending = async {
+            let mut requests = self.requests(merges);
+            let mut sending = FuturesUnordered::new();
+            let mut outcome = Ok(());
+            loop {
+                // After a failure those under way are seen out, so that what they deliver is not sent again.
+                while outcome.is_ok()
+                    && sending.len() < REQUESTS_AT_ONCE
+                    && let Some(lines) = requests.try_next().await?
+                {
+                    sending.push(self.send(lines));
                 }
-                sending.push(self.send(request));
+                let Some(sent) = sending.next().await else { return outcome };
+                outcome = outcome.and(sent);
             }
-            let Some((taken, result)) = sending.next().await else { break };
-            accepted.extend(taken);
-            outcome = outcome.and(result);
-        }
-        drop((lines, sending));
-        outcome
-            .inspect_err(|_| self.accepted.extend(accepted))
-            .with_context(|| format!("cannot send to {}", self.stream))?;
-        self.accepted.clear();
-        Ok(work
-            .into_iter()
-            .try_for_each(|(merge, index)| index.apply(merge, std::iter::repeat(Slot::TOMBSTONE)))?)
+        };
+        let outcome = timeout(commit_limit(merges), sending).await.context("it took too long");
+        outcome.flatten().with_context(|| format!("cannot send to {}", self.stream))?;
+        *self.accepted() = HashMap::new();
+        Ok(merges.iter().map(|_| Outcome::Applied(Slots::Unreadable)).collect())
     }
 }

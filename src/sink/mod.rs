@@ -1,11 +1,13 @@
-//! Where the copy is kept.
+//! Where the copy is kept. A sink writes what it is given and reports what happened; the pipeline
+//! keeps the indexes and decides what to do next.
 
 pub mod firehose;
 mod fit;
 pub mod iceberg;
+mod open_tables;
 pub mod postgres;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use arrow_array::RecordBatch;
@@ -13,55 +15,143 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 
 use crate::{
-    model::{Changes, Epoch, KeySeed, TableSchema, Version},
-    state::{Merge, TableIndex},
+    model::{Changes, Clock, Epoch, Key, KeySeed, TableId, TableSchema, Version},
+    state::{Found, Merge, Moves, Slots},
 };
+
+/// The longest that a step of upkeep, or a small commit, may take.
+pub const STEP_LIMIT: Duration = Duration::from_secs(90);
 
 /// A destination for merged changes.
 ///
-/// A [`crate::model::Stop`] ends the worker: it has been fenced, or the failure is permanent.
-/// After any other error the call is made again. If the failed call may have changed a table
-/// (its outcome is unknown), or someone else has, the sink clears that index's `is_current`, at
-/// once or at its next look; the table is then opened again and the batch merged anew.
+/// Calls for different tables may overlap: one may be opened while others are committed to. Calls for
+/// one table never do. A [`crate::model::Stop`] in a table's error pauses the table, and any other
+/// error has it tried again. A [`crate::model::Fault`] brings a remedy of its own.
 #[async_trait]
 pub trait Sink: Send + Sync {
-    /// None if the sink cannot be read back. Its index then holds versions only, as tombstones.
-    fn reader(&self) -> Option<Arc<dyn Reader>>;
+    fn abilities(&self) -> Abilities;
 
     /// Says whether the table exists, and refuses one that cannot take this schema or is not
     /// `mirror`'s to write. Changes nothing.
     async fn check(&self, table: &TableSchema, mirror: &str) -> Result<bool>;
 
-    /// Creates or extends each table, makes every earlier attempt to write to it fail from now
-    /// on, and then loads its live rows into its empty index. The caller finishes the loading, so the
-    /// index cannot be read here.
-    async fn open(&mut self, tables: Vec<&mut TableIndex>, writer: &Writer) -> Result<()>;
+    /// Creates or extends the table, and claims it: no earlier attempt to write to it may succeed from
+    /// now on. Passes `found` exactly the live rows that it holds as of the claim: each with
+    /// its key from `writer.seed`, its version, and a slot of the sink's choosing by which a merge will name it.
+    ///
+    /// The claim drops the files in `without`, which [`Self::lost_files`] has named.
+    async fn open(
+        &self,
+        table: &Arc<TableSchema>,
+        without: &BTreeSet<String>,
+        writer: &Writer,
+        found: &mut (dyn FnMut(Found) -> Result<()> + Send),
+    ) -> Result<()>;
+
+    /// The files that the table names and storage lacks.
+    async fn lost_files(&self, _table: &TableSchema) -> Result<BTreeSet<String>> {
+        Ok(BTreeSet::new())
+    }
+
+    /// Forgets an open table, and ends its background work.
+    fn close(&self, _table: TableId) {}
 
     /// Why the sink could never take this row, which then becomes a dead letter.
     fn refusal(&self, _table: &TableSchema, _changes: &Changes, _row: usize) -> Option<String> {
         None
     }
 
-    /// Applies each merge to its table, atomically for a sink that can be read, and then to its
-    /// index. Returns only when all are durable. After an error some may have been applied.
-    /// With a `cut`, the tables then hold whole transactions up to it, and the sink publishes that.
-    async fn commit(
-        &mut self,
-        work: Vec<(&Merge, &mut TableIndex)>,
-        writer: &Writer,
-        cut: Option<Version>,
-    ) -> Result<()>;
+    /// Applies each merge to its open table, atomically if the sink can be read back. Returns an outcome
+    /// for each, in order, within [`commit_limit`].
+    ///
+    /// An error means that the sink as a whole has failed, and that the same call may be made again: a sink
+    /// that can be read back has then applied nothing. If the error is a `Stop`, the worker exits instead.
+    async fn commit(&self, merges: &[Merge], cuts: Cuts, writer: &Writer) -> Result<Vec<Outcome>>;
 
-    /// A short step of looking after the tables, between commits. It never changes their rows.
-    /// Returns whether work is still under way.
-    async fn upkeep(
-        &mut self,
-        _tables: Vec<&mut TableIndex>,
-        _writer: &Writer,
-        _is_behind: bool,
-    ) -> Result<bool> {
-        Ok(false)
+    /// A step of looking after an open table, between commits. It never changes which rows the table holds.
+    async fn upkeep(&self, _table: TableId, _pace: Pace, _writer: &Writer) -> Upkept {
+        Upkept::Settled
     }
+
+    /// Whether a row is still in the open table's files later after its deletion than the settings allow.
+    fn is_erasure_overdue(&self, _table: TableId) -> bool {
+        false
+    }
+}
+
+/// What a sink can do.
+#[derive(Clone)]
+pub struct Abilities {
+    /// None if the sink cannot be read back. The state store then keeps every version that was sent.
+    pub reader: Option<Arc<dyn Reader>>,
+    /// Readers see all tables of a commit change at once.
+    pub commits_together: bool,
+}
+
+impl Abilities {
+    pub fn is_readable(&self) -> bool {
+        self.reader.is_some()
+    }
+}
+
+/// Up to which commit time tables hold whole transactions after a commit, for the sink to publish.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cuts {
+    pub these_tables: Option<Version>,
+    /// It is lower while some table is behind.
+    pub every_table: Option<Version>,
+}
+
+/// What became of one table's merge.
+pub enum Outcome {
+    /// It is durable.
+    Applied(Slots),
+    /// Not applied, only because another table's merge was not.
+    Again,
+    /// Not applied, because someone has moved rows. The index must follow them first.
+    Moved(Moves),
+    /// Not applied, because the table cannot have these keys. Each comes with the cause.
+    Refused(Vec<(Key, String)>),
+    NotApplied(anyhow::Error),
+    /// It may have been applied, or may yet be. The same merge may be tried again, and at most one attempt
+    /// lands. Before any other merge, the table must be opened again.
+    Unknown(anyhow::Error),
+    /// The table may not hold what its index says, and must be opened again. It is also for an unknown outcome
+    /// where a second attempt could not tell whether the first has landed.
+    Stale(anyhow::Error),
+}
+
+/// How much upkeep should do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pace {
+    /// The mirror is behind, and catching up comes first.
+    Hurried,
+    Normal,
+    /// Someone suspects the table, so look at all of it now.
+    Thorough,
+}
+
+/// What came of a step of upkeep.
+pub enum Upkept {
+    /// Nothing is due, and nothing that failed is left to do.
+    Settled,
+    /// Work is under way in the background.
+    Busy,
+    /// The index must follow these rows before anything else is done.
+    Moved(Moves),
+    /// The table can still be written.
+    Failed(anyhow::Error),
+    /// It waits to try again after a failure.
+    Resting,
+    /// As [`Outcome::Stale`].
+    Stale(anyhow::Error),
+}
+
+/// How long a commit may take before its outcome counts as unknown.
+pub fn commit_limit(merges: &[Merge]) -> Duration {
+    let changes: usize = merges.iter().map(|merge| merge.winners.len()).sum();
+    let for_size = Duration::from_millis(10) * changes as u32 + Duration::from_secs(merges.len() as u64);
+    (STEP_LIMIT + for_size).min(Duration::from_secs(15 * 60))
 }
 
 /// Reads what a sink really stores. Works beside a writer, and in another process.
@@ -79,6 +169,7 @@ pub struct Writer {
     pub mirror: String,
     pub epoch: Epoch,
     pub seed: KeySeed,
+    pub clock: Clock,
     pub lease: Arc<dyn Fence>,
 }
 

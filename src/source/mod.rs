@@ -20,7 +20,8 @@ pub trait Source: Send + Sync {
     /// from them yields every record that is in neither that page nor an earlier one. A shard is
     /// named before, or in, the page that reports the last known one caught up or ended. Records
     /// that can no longer be read are reported by a [`Gap`] before any position past them.
-    /// Passing failures are retried here; an error ends the worker.
+    /// Passing failures are retried here. One that keeps it from starting may be returned as a
+    /// [`crate::model::Outage`], and it is then called again. Any other error ends the worker.
     async fn read(&self, from: Resume, out: Sender<Event>) -> Result<()>;
 }
 
@@ -30,6 +31,8 @@ pub struct Resume {
     /// For a shard that has no position. Never `Latest`.
     pub start: Start,
     pub max_page_records: usize,
+    /// Another read is under way, and this one must not get in its way.
+    pub is_second: bool,
 }
 
 #[derive(Debug)]

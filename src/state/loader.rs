@@ -6,15 +6,20 @@
 use std::io;
 
 use super::{
-    Budget, Entry, LiveRows, Slot, TableIndex,
+    Budget, Entry, Found, LiveRows, Slot, TableIndex,
     index::{PARTS, Part, for_each_part, part_of},
     sorter::{self, Buckets, Sorter},
-    stored::{self, Stored},
+    stored::{self, DiskEntry},
 };
 use crate::model::{Key, Version};
 
-/// Tombstones that are newer than a live row: deletes that were remembered but never committed.
-type Pending = Vec<(Key, Version)>;
+/// What the sink holds and should not.
+#[derive(Default)]
+struct Pending {
+    /// Tombstones that are newer than a live row: deletes that were remembered but never committed.
+    deletes: Vec<(Key, Version)>,
+    doubles: Vec<(Key, Entry)>,
+}
 
 type Step = fn(&mut PartLoad, &mut Part, &Budget) -> io::Result<()>;
 
@@ -33,20 +38,28 @@ struct PartLoad {
     items: Buckets,
     sorter: Option<Sorter>,
     pending: Pending,
-    newest: Version,
 }
 
 impl TableIndex {
-    /// Saves time, for a sink that knows how many rows it is about to load.
-    pub fn reserve(&mut self, rows: usize) {
+    pub fn load_found(&mut self, found: Found) -> io::Result<()> {
+        match found {
+            Found::Count(rows) => self.reserve(rows),
+            Found::Rows(batches) => self.load(&batches)?,
+        }
+        Ok(())
+    }
+
+    fn reserve(&mut self, rows: usize) {
         self.loading.is_sorting = !self.keys.reserve(rows);
     }
 
-    pub fn load(&mut self, batches: &[LiveRows]) -> io::Result<()> {
+    pub(super) fn load(&mut self, batches: &[LiveRows]) -> io::Result<()> {
         let (mut digest, count) = (self.digest, batches.iter().map(|rows| rows.keys.len()).sum());
         let pairs = batches.iter().flat_map(LiveRows::pairs);
         self.add(pairs.inspect(|(key, entry)| digest.add(*key, entry.version)), count)?;
         (self.digest, self.rows) = (digest, self.rows + count as u64);
+        let entries = batches.iter().flat_map(|rows| &rows.entries);
+        self.future_rows += entries.filter(|entry| entry.version > self.ceiling).count() as u64;
         Ok(())
     }
 
@@ -67,7 +80,12 @@ impl TableIndex {
     fn add(&mut self, entries: impl Iterator<Item = (Key, Entry)>, count: usize) -> io::Result<()> {
         let parts = &mut self.loading.parts;
         parts.iter_mut().for_each(|load| load.items.reserve(count / PARTS));
-        entries.for_each(|item| parts[part_of(item.0)].items.push(item));
+        for (key, entry) in entries {
+            if entry.version <= self.ceiling {
+                self.newest = self.newest.max(entry.version);
+            }
+            parts[part_of(key)].items.push((key, entry));
+        }
         self.loading.entries += count;
         if !self.loading.is_sorting {
             self.for_each_load(count, PARTS, PartLoad::absorb)?;
@@ -76,12 +94,15 @@ impl TableIndex {
         if self.loading.is_sorting { self.for_each_load(count, PARTS, PartLoad::stage) } else { Ok(()) }
     }
 
-    /// Until this is called, the index may lack any of what was loaded.
-    pub fn finish_loading(&mut self) -> io::Result<Pending> {
+    /// Until this is called, the index may lack any of what was loaded. Returns the deletes that are pending.
+    pub fn finish_loading(&mut self) -> io::Result<Vec<(Key, Version)>> {
         self.sort_each_load(PartLoad::finish)?;
-        let parts = std::mem::take(&mut self.loading).parts;
-        self.newest = parts.iter().map(|load| load.newest).fold(self.newest, Version::max);
-        Ok(parts.into_iter().flat_map(|load| load.pending).collect())
+        let mut deletes = Vec::new();
+        for load in std::mem::take(&mut self.loading).parts {
+            deletes.extend(load.pending.deletes);
+            self.doubles.extend(load.pending.doubles);
+        }
+        Ok(deletes)
     }
 
     /// Sorts no more parts at once than the budget allows, however many cores there are.
@@ -126,20 +147,13 @@ impl PartLoad {
     }
 
     fn finish(&mut self, part: &mut Part, _: &Budget) -> io::Result<()> {
-        let Some(sorter) = self.sorter.take() else {
-            self.newest = part.recent.iter().map(|(_, entry)| entry.version).fold(self.newest, Version::max);
-            return Ok(());
-        };
-        part.spilled = Some(sorter.finish(|items| {
-            combine_repeats(items, &mut self.pending);
-            self.newest =
-                items.iter().map(|item| stored::entry(item).version).fold(self.newest, Version::max);
-        })?);
+        let Some(sorter) = self.sorter.take() else { return Ok(()) };
+        part.spilled = Some(sorter.finish(|items| combine_repeats(items, &mut self.pending))?);
         Ok(())
     }
 }
 
-fn combine_repeats(sorted: &mut Vec<Stored>, pending: &mut Pending) {
+fn combine_repeats(sorted: &mut Vec<DiskEntry>, pending: &mut Pending) {
     sorted.dedup_by(|other, kept| {
         let (key, mut entry) = (stored::key(kept), stored::entry(kept));
         let is_same = stored::key(other) == key;
@@ -156,8 +170,10 @@ fn combine(key: Key, known: &mut Entry, mut other: Entry, pending: &mut Pending)
     if (other.is_live(), other.version) > (known.is_live(), known.version) {
         std::mem::swap(known, &mut other);
     }
-    if other.version > known.version {
-        pending.push((key, other.version));
+    if other.is_live() {
+        pending.doubles.push((key, other));
+    } else if other.version > known.version {
+        pending.deletes.push((key, other.version));
     }
 }
 
@@ -175,7 +191,7 @@ mod tests {
     fn index(budget: &Arc<Budget>) -> TableIndex {
         let tables = schema::parse("CREATE TABLE t (id int PRIMARY KEY)").unwrap();
         let tables = schema::map(tables, &Config::parse("", "/".as_ref()).unwrap()).unwrap();
-        TableIndex::new(tables.mirrored[0].clone(), budget)
+        TableIndex::new(tables.mirrored[0].clone(), budget, Version(i64::MAX))
     }
 
     #[test]
@@ -217,7 +233,7 @@ mod tests {
             pending.sort();
             assert_eq!(pending.into_iter().collect::<BTreeMap<_, _>>(), deletes);
             assert_eq!(index.keys.get_all(&keys).unwrap(), wanted);
-            assert_eq!((index.rows, index.newest), (25_000, Version(9)));
+            assert_eq!((index.rows, index.newest), (25_000, Version(99)));
             assert_eq!(budget.has_room(limit), spills, "sorting to disk gives the memory back");
         }
     }

@@ -3,6 +3,7 @@
 mod index;
 mod loader;
 mod merge;
+mod moves;
 mod scratch;
 mod sorter;
 mod spill;
@@ -12,6 +13,7 @@ use std::{io, sync::Arc};
 
 pub use index::{Budget, Entry, Index, Slot};
 pub use merge::{Merge, Thresholds, Winner};
+pub use moves::{Moves, Vacated};
 
 use crate::model::{Digest, Key, Op, TableSchema, Version};
 
@@ -22,8 +24,12 @@ pub struct TableIndex {
     pub digest: Digest,
     pub rows: u64,
     pub newest: Version,
-    /// False until loaded, and again once the sink may hold something else.
-    pub is_current: bool,
+    /// While loading, versions above this are no real commit times.
+    pub ceiling: Version,
+    /// Rows that have such a version. Any change replaces one.
+    pub future_rows: u64,
+    /// Second rows for a key, which only another writer can have added. The next merge removes them.
+    pub doubles: Vec<(Key, Entry)>,
     loading: loader::Loading,
 }
 
@@ -34,6 +40,23 @@ pub struct LiveRows {
     pub entries: Vec<Entry>,
 }
 
+/// What a sink tells of a table as it opens it.
+pub enum Found {
+    /// How many rows are to come. It only saves time.
+    Count(usize),
+    Rows(Vec<LiveRows>),
+}
+
+/// Where a sink has put a merge's rows.
+pub enum Slots {
+    /// One for each upsert, in order.
+    Each(Vec<Slot>),
+    /// The sink finds a row by its key.
+    ByKey,
+    /// The sink cannot be read back, so the index keeps versions alone, as it does for deleted keys.
+    Unreadable,
+}
+
 impl LiveRows {
     pub fn pairs(&self) -> impl Iterator<Item = (Key, Entry)> {
         self.keys.iter().copied().zip(self.entries.iter().copied())
@@ -41,21 +64,18 @@ impl LiveRows {
 }
 
 impl TableIndex {
-    pub fn new(table: Arc<TableSchema>, budget: &Arc<Budget>) -> Self {
-        let keys = Index::new(budget);
+    pub fn new(table: Arc<TableSchema>, budget: &Arc<Budget>, ceiling: Version) -> Self {
         Self {
             table,
-            keys,
+            keys: Index::new(budget),
             digest: Digest::default(),
             rows: 0,
             newest: Version(0),
-            is_current: false,
+            ceiling,
+            future_rows: 0,
+            doubles: Vec::new(),
             loading: Default::default(),
         }
-    }
-
-    pub fn clear(&mut self) {
-        *self = Self::new(self.table.clone(), &self.keys.budget);
     }
 
     pub fn forget_tombstones(&mut self, tombstones: &[(Key, Version)]) -> io::Result<()> {
@@ -66,19 +86,26 @@ impl TableIndex {
         self.keys.put_all(expired.map(|((key, _), _)| (*key, Entry::ABSENT)))
     }
 
-    /// Records a merge that the sink acknowledged. `slots` has one for each upsert, in order.
-    pub fn apply(&mut self, merge: &Merge, mut slots: impl Iterator<Item = Slot>) -> io::Result<()> {
-        let was_current = std::mem::take(&mut self.is_current);
+    /// Records a merge that the sink acknowledged.
+    pub fn apply(&mut self, merge: &Merge, slots: Slots) -> io::Result<()> {
+        let (each, otherwise) = match slots {
+            Slots::Each(slots) => (slots, None),
+            Slots::ByKey => (Vec::new(), Some(Slot(0))),
+            Slots::Unreadable => (Vec::new(), Some(Slot::TOMBSTONE)),
+        };
+        let mut each = each.into_iter();
         self.keys.put_all(merge.winners.iter().map(|winner| {
-            let slot = if winner.op == Op::Delete {
-                Slot::TOMBSTONE
-            } else {
-                slots.next().expect("a slot per upsert")
+            let slot = match winner.op {
+                Op::Delete => Slot::TOMBSTONE,
+                Op::Insert | Op::Update => each.next().or(otherwise).expect("a slot for each upsert"),
             };
             (winner.key, Entry { version: winner.version, slot })
         }))?;
-        (self.digest, self.rows, self.newest) = (merge.digest, merge.rows, merge.newest);
-        self.is_current = was_current;
+        self.digest = merge.digest;
+        self.rows = merge.rows;
+        self.newest = merge.newest;
+        self.future_rows = merge.future_rows;
+        self.doubles = Vec::new();
         Ok(())
     }
 }

@@ -5,7 +5,7 @@
 
 use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, path::Path};
 
-use super::stored::{self, Stored};
+use super::stored::{self, DiskEntry};
 
 const CHUNK_ENTRIES: usize = 8192;
 
@@ -42,7 +42,7 @@ impl Scratch {
         Ok(Self { file: tempfile::tempfile_in(folder)?, chunks: 0, free: Vec::new() })
     }
 
-    pub fn append(&mut self, list: &mut List, items: &[Stored]) -> io::Result<()> {
+    pub fn append(&mut self, list: &mut List, items: &[DiskEntry]) -> io::Result<()> {
         while list.chunks.len() * CHUNK_ENTRIES < list.len + items.len() {
             let chunk = self.free.pop().unwrap_or(self.chunks);
             self.chunks = self.chunks.max(chunk + 1);
@@ -59,9 +59,9 @@ impl Scratch {
         &self,
         list: &List,
         range: Range<usize>,
-        buffer: &'a mut Vec<Stored>,
-    ) -> io::Result<&'a [Stored]> {
-        buffer.resize(range.len().max(buffer.len()), Stored::default());
+        buffer: &'a mut Vec<DiskEntry>,
+    ) -> io::Result<&'a [DiskEntry]> {
+        buffer.resize(range.len().max(buffer.len()), DiskEntry::default());
         for (offset, range) in list.pieces(range.start, range.len()) {
             self.file.read_exact_at(buffer[range].as_flattened_mut(), offset)?;
         }
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn a_list_takes_the_space_that_another_gave_up_and_spares_the_rest() {
-        let items: Vec<Stored> = (0..20_000).map(|n| stored::encode((Key(n, 0), Entry::ABSENT))).collect();
+        let items: Vec<DiskEntry> = (0..20_000).map(|n| stored::encode((Key(n, 0), Entry::ABSENT))).collect();
         let (mut scratch, mut buffer) = (Scratch::new(&std::env::temp_dir()).unwrap(), Vec::new());
         let [mut kept, mut released, mut new] = [(); 3].map(|()| List::default());
         for some in items.chunks(7000) {

@@ -9,7 +9,7 @@ use super::{
     index::PARTS,
     scratch::{List, Scratch},
     spill::Run,
-    stored::{self, Stored},
+    stored::{self, DiskEntry},
 };
 use crate::model::Key;
 
@@ -28,7 +28,7 @@ fn bucket_of(key: Key) -> usize {
 
 /// Entries of one part, by their keys' first byte.
 #[derive(Default)]
-pub struct Buckets([Vec<Stored>; BUCKETS]);
+pub struct Buckets([Vec<DiskEntry>; BUCKETS]);
 
 impl Buckets {
     pub fn reserve(&mut self, entries: usize) {
@@ -69,7 +69,7 @@ impl Sorter {
     }
 
     /// Keeps what `thin` leaves of each bucket, which it gets in key order.
-    pub fn thin(&mut self, mut thin: impl FnMut(&mut Vec<Stored>)) -> io::Result<()> {
+    pub fn thin(&mut self, mut thin: impl FnMut(&mut Vec<DiskEntry>)) -> io::Result<()> {
         let mut buffers = Buffers::default();
         self.buckets.iter_mut().try_for_each(|list| {
             let items = buffers.take_sorted(&mut self.scratch, std::mem::take(list))?;
@@ -79,7 +79,7 @@ impl Sorter {
     }
 
     /// `thin` must leave one entry for each key.
-    pub fn finish(self, mut thin: impl FnMut(&mut Vec<Stored>)) -> io::Result<Run> {
+    pub fn finish(self, mut thin: impl FnMut(&mut Vec<DiskEntry>)) -> io::Result<Run> {
         let (mut run, mut buffers) = (Run::new(self.scratch), Buffers::default());
         for list in self.buckets {
             let items = buffers.take_sorted(run.scratch(), list)?;
@@ -92,12 +92,12 @@ impl Sorter {
 
 #[derive(Default)]
 struct Buffers {
-    read: Vec<Stored>,
-    sorted: Vec<Stored>,
+    read: Vec<DiskEntry>,
+    sorted: Vec<DiskEntry>,
 }
 
 impl Buffers {
-    fn take_sorted(&mut self, scratch: &mut Scratch, list: List) -> io::Result<&mut Vec<Stored>> {
+    fn take_sorted(&mut self, scratch: &mut Scratch, list: List) -> io::Result<&mut Vec<DiskEntry>> {
         stored::sort(scratch.read(&list, 0..list.len(), &mut self.read)?, &mut self.sorted);
         scratch.release(list);
         Ok(&mut self.sorted)

@@ -5,7 +5,7 @@ use std::{hint::select_unpredictable, io, path::Path};
 use super::{
     Entry,
     scratch::{List, Scratch},
-    stored::{self, Stored, is_before, prefix},
+    stored::{self, DiskEntry, is_before, prefix},
 };
 use crate::model::Key;
 
@@ -36,7 +36,7 @@ impl Run {
     }
 
     /// Each key must be greater than the last.
-    pub fn append(&mut self, items: &[Stored]) -> io::Result<()> {
+    pub fn append(&mut self, items: &[DiskEntry]) -> io::Result<()> {
         let firsts = items.iter().skip(self.starts.len() * BLOCK_ENTRIES - self.len()).step_by(BLOCK_ENTRIES);
         let firsts = firsts.map(|item| prefix(stored::key(item)));
         self.starts.reserve_exact(firsts.len());
@@ -45,9 +45,9 @@ impl Run {
     }
 
     /// Writes `old` with the sorted `new` entries laid over it.
-    pub fn merge(old: Option<&Run>, mut new: &[Stored], folder: &Path) -> io::Result<Run> {
+    pub fn merge(old: Option<&Run>, mut new: &[DiskEntry], folder: &Path) -> io::Result<Run> {
         let (mut run, mut buffer, mut merged) = (Run::new(Scratch::new(folder)?), Vec::new(), Vec::new());
-        let is_present = |item: &Stored| stored::entry(item) != Entry::ABSENT;
+        let is_present = |item: &DiskEntry| stored::entry(item) != Entry::ABSENT;
         if let Some(old) = old {
             run.starts.reserve_exact((old.len() + new.len()).div_ceil(BLOCK_ENTRIES));
             for block in (0..old.starts.len()).step_by(READ_BLOCKS) {
@@ -104,8 +104,8 @@ impl Run {
         &self,
         first_block: usize,
         last_block: usize,
-        buffer: &'a mut Vec<Stored>,
-    ) -> io::Result<&'a [Stored]> {
+        buffer: &'a mut Vec<DiskEntry>,
+    ) -> io::Result<&'a [DiskEntry]> {
         let end = self.len().min((last_block + 1) * BLOCK_ENTRIES);
         self.scratch.read(&self.list, first_block * BLOCK_ENTRIES..end, buffer)
     }

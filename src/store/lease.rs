@@ -3,6 +3,7 @@
 
 use std::{
     fs::File,
+    ops::Deref,
     sync::{
         Mutex, MutexGuard,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -14,7 +15,7 @@ use anyhow::{Result, bail};
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::{Manifest, Store, manifest_path};
+use super::{Change, Manifest, Store, manifest_path};
 use crate::model::{Clock, Stop};
 
 const RENEW_EVERY: Duration = Duration::from_secs(4);
@@ -26,7 +27,8 @@ pub struct Lease {
     clock: Clock,
     /// The last manifest written, with any changes staged since.
     manifest: Mutex<Manifest>,
-    /// Held during a write.
+    /// Held during a write. No future that takes it is put in a stream whose reader waits elsewhere.
+    #[expect(clippy::disallowed_types)]
     last_write: tokio::sync::Mutex<Instant>,
     files_written: AtomicU64,
     _alive: Option<File>,
@@ -38,14 +40,18 @@ impl Lease {
         Self { store, clock, manifest, last_write, files_written: 0.into(), _alive: alive }
     }
 
-    /// Any change made through this is stored by the next write, which may come at any moment.
-    pub fn manifest(&self) -> MutexGuard<'_, Manifest> {
-        self.manifest.lock().expect("nothing panics while it holds the manifest")
+    /// To be let go before the next await, or [`Self::change`].
+    pub fn manifest(&self) -> impl Deref<Target = Manifest> {
+        self.lock()
     }
 
-    pub async fn update(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
-        change(&mut self.manifest());
-        self.write().await
+    /// The next write stores the change, and may come at any moment.
+    pub fn change(&self) -> Change<'_> {
+        Change(self.lock())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Manifest> {
+        self.manifest.lock().expect("nothing panics while it holds the manifest")
     }
 
     pub async fn write(&self) -> Result<()> {
@@ -59,7 +65,7 @@ impl Lease {
             if stored != bytes && Manifest::decode(&stored)?.writer != self.manifest().writer {
                 bail!(Stop::Fenced);
             }
-            self.manifest().number = number;
+            self.lock().number = number;
             // Otherwise the number went to an earlier write of ours that was given up on.
             if stored == bytes {
                 break number;
@@ -79,7 +85,8 @@ impl Lease {
     }
 
     fn next_manifest(&self) -> Result<(u64, Bytes)> {
-        let mut manifest = self.manifest();
+        let mut manifest = self.lock();
+        manifest.format = manifest.least_format();
         manifest.written_at = self.clock.now();
         manifest.number += 1;
         let bytes = serde_json::to_vec(&*manifest);
@@ -89,7 +96,7 @@ impl Lease {
 
     /// Fails with [`Stop::Fenced`] if anyone has written after us.
     pub async fn confirm(&self) -> Result<()> {
-        let highest = self.store.manifest_numbers().await?.last().copied();
+        let highest = self.store.highest_manifest().await?;
         if highest > Some(self.manifest().number) {
             // It may be a write of ours that is still under way.
             let _no_write = self.last_write.lock().await;
@@ -100,30 +107,36 @@ impl Lease {
         Ok(())
     }
 
-    /// Renews the lease until that fails.
-    pub async fn renew(&self, before_each: impl Fn(&mut Manifest)) -> anyhow::Error {
+    /// Renews the lease, each time with a new report, until that fails.
+    pub async fn renew(&self, report: impl Fn() -> serde_json::Value) -> anyhow::Error {
         loop {
             let due = *self.last_write.lock().await + RENEW_EVERY;
             if due > Instant::now() {
                 tokio::time::sleep_until(due).await;
-            } else if let Err(error) = self.update(&before_each).await {
+                continue;
+            }
+            let status = report();
+            self.change().report(status);
+            if let Err(error) = self.write().await {
                 return error;
             }
         }
     }
 
     pub async fn release(&self) -> Result<()> {
-        match self.update(|manifest| manifest.released = true).await {
+        self.lock().released = true;
+        match self.write().await {
             // A standby may take over before our write is confirmed.
-            Err(error) if matches!(Stop::of(&error), Some(Stop::Fenced)) => Ok(()),
+            Err(error) if Stop::is_fenced(&error) => Ok(()),
             outcome => outcome,
         }
     }
 
     /// Stores a file for a later manifest to name, and returns its name.
     pub async fn put_file(&self, kind: &str, bytes: Bytes) -> Result<String> {
+        let count = self.files_written.fetch_add(1, Relaxed);
         let name = {
-            let (manifest, count) = (self.manifest(), self.files_written.fetch_add(1, Relaxed));
+            let manifest = self.manifest();
             format!("{:020}-{}-{count}.{kind}", manifest.number + 1, manifest.epoch.0)
         };
         self.store.put(&format!("files/{name}"), bytes).await?;

@@ -31,6 +31,11 @@ pub struct StoredLetter {
 }
 
 impl StoredLetter {
+    /// A false commit time stays false when the clock has passed it.
+    pub fn can_be_replayed(&self) -> bool {
+        !self.truncated && !self.cause.ends_with(DeadLetter::FROM_THE_FUTURE)
+    }
+
     pub fn records(&self) -> Result<Vec<Vec<u8>>> {
         self.records.iter().map(|text| STANDARD.decode(text).context("a dead letter is damaged")).collect()
     }

@@ -6,8 +6,10 @@ pub mod ledger;
 pub mod letters;
 mod manifest;
 pub mod positions;
+mod rehearsal;
 mod requests;
 mod standby;
+mod transitions;
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -16,12 +18,19 @@ use backon::Retryable;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 pub use lease::Lease;
-pub use manifest::{Checkpoint, Load, Manifest, Parked, Scan, StoredPiece, TableState, Wanted};
+pub use manifest::{
+    Checkpoint, LaneId, Load, Manifest, Parked, Place, PlaceId, Reading, Scan, StoredPiece, TableState,
+    Wanted,
+};
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, path::Path};
-pub use requests::Request;
+pub use requests::{Request, Requests};
 pub use standby::{Candidate, Standby};
+pub use transitions::{Change, Committed, LoadPlan, NewPiece, Receipts, Remembered, TableRecord};
 
-use crate::platform::{aws::Aws, backoff, objects::Location};
+use crate::{
+    model::{Outage, Stop},
+    platform::{aws::Aws, backoff, objects::Location},
+};
 
 #[derive(Clone)]
 pub struct Store {
@@ -43,7 +52,7 @@ impl Store {
     /// None before the first run.
     pub async fn manifest(&self) -> Result<Option<Manifest>> {
         loop {
-            let Some(&number) = self.manifest_numbers().await?.last() else { return Ok(None) };
+            let Some(number) = self.highest_manifest().await? else { return Ok(None) };
             // It may have been collected since it was listed.
             if let Some(bytes) = self.get(&manifest_path(number)).await? {
                 return Manifest::decode(&bytes)
@@ -54,9 +63,12 @@ impl Store {
     }
 
     pub async fn file(&self, name: &str) -> Result<Bytes> {
-        self.get(&format!("files/{name}"))
-            .await?
-            .with_context(|| format!("state file files/{name} is missing"))
+        let missing = || Stop::Failed(format!("state file files/{name} is missing")).into();
+        self.get(&format!("files/{name}")).await?.ok_or_else(missing)
+    }
+
+    pub async fn highest_manifest(&self) -> Result<Option<u64>> {
+        Ok(self.manifest_numbers().await?.last().copied())
     }
 
     async fn manifest_numbers(&self) -> Result<Vec<u64>> {
@@ -119,9 +131,9 @@ fn manifest_path(number: u64) -> String {
 
 /// Rides out a short outage. After a longer one the worker exits, which is always safe.
 async fn patiently<T, F: Future<Output = object_store::Result<T>>>(attempt: impl FnMut() -> F) -> Result<T> {
-    attempt
-        .retry(backoff().take(6))
-        .when(|error| matches!(error, Error::Generic { .. } | Error::JoinError { .. }))
-        .await
-        .map_err(|error| anyhow::anyhow!("the state store (state.url) failed: {error}"))
+    let is_passing = |error: &Error| matches!(error, Error::Generic { .. } | Error::JoinError { .. });
+    attempt.retry(backoff().take(6)).when(is_passing).await.map_err(|error| {
+        let failure = anyhow::anyhow!("the state store (state.url) failed: {error}");
+        if matches!(error, Error::Generic { store: "S3", .. }) { Outage(failure).into() } else { failure }
+    })
 }

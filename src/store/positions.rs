@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 
-use super::{Checkpoint, Lease, Store};
+use super::{Checkpoint, LaneId, Lease, Store};
 use crate::model::{Position, Positions};
 
 const IN_MANIFEST: usize = 256;
@@ -20,16 +20,15 @@ pub async fn read(store: &Store, checkpoint: &Checkpoint) -> Result<Positions> {
 }
 
 /// Moves the positions out of the manifest if too many are at rest there.
-pub async fn shelve(lease: &Lease) -> Result<()> {
+pub async fn move_out_old(lease: &Lease, lane: LaneId) -> Result<()> {
     let is_at_rest = |position: &&Position| !matches!(position, Position::Shard(shard) if !shard.ended);
-    if lease.manifest().checkpoint.positions.values().filter(is_at_rest).count() <= IN_MANIFEST {
-        return Ok(());
-    }
-    let checkpoint = lease.manifest().checkpoint.clone();
+    let is_crowded =
+        |checkpoint: &&Checkpoint| checkpoint.positions.values().filter(is_at_rest).count() > IN_MANIFEST;
+    let crowded =
+        lease.manifest().reading(lane).map(|reading| &reading.checkpoint).filter(is_crowded).cloned();
+    let Some(checkpoint) = crowded else { return Ok(()) };
     let all = serde_json::to_vec(&read(&lease.store, &checkpoint).await?)?;
-    let name = lease.put_file("positions", all.into()).await?;
-    let checkpoint = &mut lease.manifest().checkpoint;
-    checkpoint.positions.clear();
-    checkpoint.older_positions = Some(name);
+    let file = lease.put_file("positions", all.into()).await?;
+    lease.change().move_out_positions(lane, file);
     Ok(())
 }

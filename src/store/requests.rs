@@ -2,16 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Lease, Manifest, Store,
+    Lease, Store,
     manifest::{FORMAT, check_format},
 };
 use crate::model::{Start, Time};
-
-const REMEMBERED: usize = 32;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,37 +19,42 @@ pub enum Request {
     Reset(Start),
     Scan { tables: Vec<String>, from: Option<Vec<String>> },
     Skip { tables: Vec<String> },
+    Pause { tables: Vec<String> },
+    Resume { tables: Vec<String> },
+}
+
+impl Request {
+    fn least_format(&self) -> u32 {
+        if let Self::Pause { .. } | Self::Resume { .. } = self { FORMAT } else { 1 }
+    }
+}
+
+/// Those that are unfinished, by name, oldest first.
+#[derive(Default)]
+pub struct Requests {
+    pub open: Vec<(String, Request)>,
+    /// With why this release cannot read them. They stay for one that can.
+    pub set_aside: Vec<(String, String)>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct RequestFile {
     format: u32,
     request: Request,
 }
 
 impl Store {
-    /// Returns a name that appears in [`Manifest::finished_requests`] once it has been served.
+    /// Returns a name that appears in [`super::Manifest::finished_requests`] once it has been served.
     pub async fn ask(&self, request: Request, now: Time, asker: &str) -> Result<String> {
         let name = format!("{}-{asker}.json", now.timestamp_micros());
-        self.put(
-            &format!("requests/{name}"),
-            serde_json::to_vec(&Stored { format: FORMAT, request })?.into(),
-        )
-        .await?;
+        let file = RequestFile { format: request.least_format(), request };
+        self.put(&format!("requests/{name}"), serde_json::to_vec(&file)?.into()).await?;
         Ok(name)
     }
 }
 
-impl Manifest {
-    pub fn finish_request(&mut self, name: String) {
-        self.finished_requests.push(name);
-        self.finished_requests.drain(..self.finished_requests.len().saturating_sub(REMEMBERED));
-    }
-}
-
 impl Lease {
-    /// Unfinished requests, oldest first.
-    pub async fn requests(&self) -> Result<Vec<(String, Request)>> {
+    pub async fn requests(&self) -> Result<Requests> {
         let names = self.store.list("requests").await?.into_iter().filter(|name| name.ends_with(".json"));
         let (finished, open): (Vec<_>, Vec<_>) =
             names.partition(|n| self.manifest().finished_requests.contains(n));
@@ -60,12 +63,13 @@ impl Lease {
             self.write().await?;
             self.store.delete(finished.iter().map(|name| format!("requests/{name}")).collect()).await;
         }
-        let mut requests = Vec::new();
+        let mut requests = Requests::default();
         for name in open {
             let Some(bytes) = self.store.get(&format!("requests/{name}")).await? else { continue };
-            let stored = check_format(&bytes).and_then(|()| Ok(serde_json::from_slice::<Stored>(&bytes)?));
-            requests
-                .push((name.clone(), stored.with_context(|| format!("state file requests/{name}"))?.request));
+            match check_format(&bytes).and_then(|()| Ok(serde_json::from_slice::<RequestFile>(&bytes)?)) {
+                Ok(file) => requests.open.push((name, file.request)),
+                Err(error) => requests.set_aside.push((name, format!("{error:#}"))),
+            }
         }
         Ok(requests)
     }

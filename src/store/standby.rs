@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use tokio::time::Instant;
 
-use super::{Lease, Manifest, Store, manifest::FORMAT};
+use super::{Lease, Manifest, Store};
 use crate::model::{Clock, KeySeed, Stop};
 
 const SILENCE: Duration = Duration::from_secs(15);
@@ -34,8 +34,8 @@ impl Standby {
         Self { store, candidate, clock, seen: None }
     }
 
-    pub async fn look(&mut self) -> Result<Option<&Manifest>> {
-        let highest = self.store.manifest_numbers().await?.last().copied();
+    /// `highest` is what [`Store::highest_manifest`] has just given.
+    pub async fn look(&mut self, highest: Option<u64>) -> Result<Option<&Manifest>> {
         if highest != self.seen.as_ref().map(|(manifest, _)| manifest.number) {
             self.seen = self.store.manifest().await?.map(|manifest| (manifest, Instant::now()));
         }
@@ -54,13 +54,13 @@ impl Standby {
             Some(_) => return Ok(None),
         };
         let former = std::mem::replace(&mut manifest.writer, self.candidate.id.clone());
-        (manifest.format, manifest.released) = (FORMAT, false);
+        manifest.released = false;
         manifest.epoch.0 += 1;
         let alive =
             self.store.lock(&self.candidate.id).context("cannot write to the state folder (state.url)")?;
         let lease = Lease::new(self.store.clone(), self.clock.clone(), manifest, alive);
         match lease.write().await {
-            Err(error) if matches!(Stop::of(&error), Some(Stop::Fenced)) => {
+            Err(error) if Stop::is_fenced(&error) => {
                 self.store.remove_lock(&self.candidate.id);
                 Ok(None)
             }

@@ -1,6 +1,8 @@
 //! The benchmark behind `docs/performance.md`. `tests/bench/run [NAME…]` runs it. Every result
 //! is checked by DuckDB or PostgreSQL against the generator's own tally.
 
+#![allow(clippy::disallowed_methods, reason = "it measures real time")]
+
 mod database;
 #[expect(dead_code, reason = "shared with the integration tests")]
 #[path = "../it/support/http.rs"]

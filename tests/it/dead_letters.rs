@@ -10,7 +10,7 @@ fn causes(project: &Project) -> String {
 }
 
 #[test]
-fn b1_bad_records_are_stored_once_and_the_good_ones_flow_on() {
+fn bad_records_are_stored_once_and_the_good_ones_flow_on() {
     let project = Project::new(SCHEMA, "");
     let mut records =
         vec![upsert(1, 10).into_bytes(), b"{\"secret\": oops".to_vec(), b"{\"op\":\"\xff\"}".to_vec()];

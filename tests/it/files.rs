@@ -33,7 +33,7 @@ proptest! {
 }
 
 #[test]
-fn a3_a5_pieces_wait_across_restarts_and_later_copies_leave_nothing() {
+fn pieces_wait_across_restarts_and_later_copies_leave_nothing() {
     let (project, note) = (Project::new(SCHEMA, ""), "größe 🧾 \"q\" ".repeat(50));
     let pieces = chunked("t", 10, &serde_json::json!({"id": 1, "note": note}).to_string(), 3);
     project.feed(&[&pieces[3], &pieces[1]]);
@@ -49,7 +49,7 @@ fn a3_a5_pieces_wait_across_restarts_and_later_copies_leave_nothing() {
 }
 
 #[test]
-fn a6_parked_pieces_outlive_a_commit_that_fails_after_step_2() {
+fn parked_pieces_outlive_a_commit_that_fails_after_step_2() {
     let project = Project::new(SCHEMA, "");
     let pieces = chunked("t", 10, r#"{"id":1,"note":"in pieces"}"#, 2);
     project.mirror(&pieces[..2]);
@@ -60,7 +60,7 @@ fn a6_parked_pieces_outlive_a_commit_that_fails_after_step_2() {
     fs::write(&blocked, "").unwrap();
     project.feed(&pieces[2..]);
     worker.await_log("cannot commit");
-    assert_eq!(worker.get("/readyz").0, 503);
+    eventually("it is not ready", || worker.get("/readyz").0 == 503);
     assert_eq!(worker.get("/livez").0, 200);
     drop(worker);
     fs::remove_file(blocked).unwrap();
@@ -69,7 +69,7 @@ fn a6_parked_pieces_outlive_a_commit_that_fails_after_step_2() {
 }
 
 #[test]
-fn a9_a_late_file_under_an_earlier_name_and_a_replaced_one_are_read() {
+fn a_late_file_under_an_earlier_name_and_a_replaced_one_are_read() {
     let project = Project::new(SCHEMA, "");
     project.write("stream/b", upsert(1, 10) + "\n");
     project.run();
@@ -113,7 +113,7 @@ fn a_file_that_is_still_being_written_is_read_as_it_grows() {
     }
     assert_eq!(
         project.status()["records"],
-        serde_json::json!({"applied": 3000, "superseded": 0, "excluded": 0, "parked": 0, "dead_letter": 0})
+        serde_json::json!({"applied": 3000, "superseded": 0, "excluded": 0, "parked": 0, "dead_letter": 0, "deferred": 0})
     );
 }
 

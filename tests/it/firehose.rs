@@ -13,14 +13,14 @@ use crate::support::{
 };
 
 /// Each request's records, each with whether it was accepted.
-type Requests = Arc<Mutex<Vec<Vec<(Value, bool)>>>>;
+pub type Requests = Arc<Mutex<Vec<Vec<(Value, bool)>>>>;
 
-fn decoded(data: &Value) -> Value {
+pub fn decoded(data: &Value) -> Value {
     serde_json::from_slice(&STANDARD.decode(data.as_str().unwrap()).unwrap()).unwrap()
 }
 
 /// A Firehose that enforces its limits, and refuses the entries that `refuses` picks by request and id.
-fn stubbed(refuses: fn(usize, i64) -> bool) -> (Requests, Project) {
+pub fn stubbed(refuses: fn(usize, i64) -> bool) -> (Requests, Project) {
     let requests = Requests::default();
     let seen = requests.clone();
     let address = serve(move |request| {
@@ -54,7 +54,7 @@ fn stubbed(refuses: fn(usize, i64) -> bool) -> (Requests, Project) {
     )
 }
 
-fn sent(requests: &Requests) -> Vec<String> {
+pub fn sent(requests: &Requests) -> Vec<String> {
     let describe = |(row, _): &(Value, bool)| {
         format!("{} {} {}", row["_cdc_op"].as_str().unwrap(), row["id"], row["_cdc_ts_ns"])
     };
@@ -67,7 +67,7 @@ fn sent(requests: &Requests) -> Vec<String> {
 }
 
 #[test]
-fn f1_only_failed_entries_are_resent_and_before_any_newer_version() {
+fn only_failed_entries_are_resent_and_before_any_newer_version() {
     let (requests, project) = stubbed(|request, id| request < 2 && id == 2);
     project.set("commit.max_records = 3");
     project.mirror(&[change("c", "t", 10, r#"{"id":1}"#), upsert(2, 10), delete(3, 10), upsert(2, 20)]);
@@ -78,7 +78,7 @@ fn f1_only_failed_entries_are_resent_and_before_any_newer_version() {
 }
 
 #[test]
-fn f4_requests_keep_the_limits_and_an_oversized_row_is_a_dead_letter() {
+fn requests_keep_the_limits_and_an_oversized_row_is_a_dead_letter() {
     let (requests, project) = stubbed(|_, _| false);
     let large =
         |id: i64, bytes| change("c", "t", 10, &json!({"id": id, "note": "x".repeat(bytes)}).to_string());
@@ -96,7 +96,7 @@ fn f4_requests_keep_the_limits_and_an_oversized_row_is_a_dead_letter() {
 }
 
 #[test]
-fn f5_stale_and_duplicate_changes_are_not_sent_after_a_restart() {
+fn stale_and_duplicate_changes_are_not_sent_after_a_restart() {
     let (requests, project) = stubbed(|_, _| false);
     project.mirror(&[upsert(1, 30), delete(2, 30)]);
     project.mirror(&[upsert(1, 20), upsert(1, 30), upsert(2, 20), delete(2, 30)]);

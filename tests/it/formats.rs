@@ -2,9 +2,13 @@
 
 use std::fs;
 
+use serde_json::json;
+
+use crate::firehose;
 use crate::support::{
     Project, SCHEMA, assert_mentions,
-    records::{chunked, upsert},
+    records::{chunked, upsert, versions},
+    services::Postgres,
 };
 
 /// Written by format 1 after `d(1,30)`, a broken record, and all but the last piece of row 2.
@@ -18,6 +22,53 @@ fn a_format_1_state_store_opens_whole() {
     assert_eq!(project.letters().len(), 1);
 }
 
+/// Copies in what `tests/fixtures/write` had the release of format 1 store with this sink.
+fn restore(project: &Project, sink: &str) {
+    let fixture = format!("{}/tests/fixtures/format-1/{sink}/.", env!("CARGO_MANIFEST_DIR"));
+    assert!(project.program("cp").args(["-r", &fixture, "."]).status().unwrap().success());
+    project.set("state.keep_tombstones = '99y'");
+}
+
+/// Two changes that lose to what is stored, one that wins, and the piece that was missing.
+fn go_on(project: &Project) {
+    let piece = json!({"type": "fragment", "chunk_id": "c", "index": 1, "data": r#""note":"in pieces"}"#});
+    project.mirror(&[upsert(1, 15), upsert(2, 25), upsert(3, 50), piece.to_string()]);
+    assert_eq!(project.letters().len(), 1);
+}
+
+#[test]
+fn a_format_1_iceberg_warehouse_opens_whole() {
+    let project = Project::new(SCHEMA, "table.t.partition_by = ['truncate(10, id)']");
+    restore(&project, "iceberg");
+    // Its metadata names this place. The lock keeps two runs of the tests apart.
+    let place = "/tmp/dsql-mirror-format-1";
+    let lock = fs::File::create(format!("{place}.lock")).unwrap();
+    lock.lock().unwrap();
+    fs::remove_file(place).ok();
+    std::os::unix::fs::symlink(project.path(""), place).unwrap();
+    go_on(&project);
+    assert_eq!(versions(&project.outside("rows", "public.t")), [(1, 20), (3, 50), (4, 40)]);
+    fs::remove_file(place).unwrap();
+}
+
+#[test]
+fn a_format_1_postgresql_sink_opens_whole() {
+    let sink = Postgres::new("");
+    let project = Project::new(SCHEMA, &sink.as_sink());
+    restore(&project, "postgres");
+    sink.sql(&project.read("dump.sql"));
+    go_on(&project);
+    assert_eq!(sink.sql("TABLE t ORDER BY id"), "1|v20|20|\n3|v50|50|\n4|in pieces|40|");
+}
+
+#[test]
+fn format_1_versions_that_firehose_took_open_whole() {
+    let (requests, project) = firehose::stubbed(|_, _| false);
+    restore(&project, "firehose");
+    go_on(&project);
+    assert_eq!(firehose::sent(&requests).join(", "), "update 3 50, update 4 40");
+}
+
 #[test]
 fn a_newer_or_damaged_state_store_is_refused() {
     let project = Project::new(SCHEMA, "");
@@ -25,6 +76,6 @@ fn a_newer_or_damaged_state_store_is_refused() {
     let tombstones = project.files_in("state/files").remove(0);
     fs::write(&tombstones, &fs::read(&tombstones).unwrap()[1..]).unwrap();
     assert_mentions(&project.exits(1, "run --until-caught-up"), &["is damaged"]);
-    project.write("state/manifests/00000000000000009999.json", r#"{"format": 2}"#);
-    assert_mentions(&project.exits(1, "run --until-caught-up"), &["format 2", "upgrade"]);
+    project.write("state/manifests/00000000000000009999.json", r#"{"format": 3}"#);
+    assert_mentions(&project.exits(1, "run --until-caught-up"), &["format 3", "upgrade"]);
 }

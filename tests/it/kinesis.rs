@@ -9,7 +9,7 @@ use crate::support::{
 };
 
 #[test]
-fn d1_every_record_arrives_through_a_split_a_merge_and_restarts() {
+fn every_record_arrives_through_a_split_a_merge_and_restarts() {
     let (stream, history) = (Kinesis::new(4), History::new(11, 1500, 80));
     let project = Project::new(TWO_TABLES, &stream.settings());
     let mut parts = history.records.chunks(history.records.len().div_ceil(4));
@@ -45,7 +45,7 @@ fn d1_every_record_arrives_through_a_split_a_merge_and_restarts() {
 }
 
 #[test]
-fn a3_a_large_row_is_joined_across_shards_and_a_restart() {
+fn a_large_row_is_joined_across_shards_and_a_restart() {
     let stream = Kinesis::new(4);
     let (project, note) = (Project::new(SCHEMA, &stream.settings()), "注文 ".repeat(300_000));
     let pieces = chunked("t", 10, &json!({"id": 1, "note": note}).to_string(), 3);
@@ -57,7 +57,7 @@ fn a3_a_large_row_is_joined_across_shards_and_a_restart() {
 }
 
 #[test]
-fn d4_a_record_put_after_an_idle_start_at_latest_is_read() {
+fn a_record_put_after_an_idle_start_at_latest_is_read() {
     let stream = Kinesis::new(2);
     let project = Project::new(SCHEMA, &stream.settings());
     project.set("source.start = 'latest'");

@@ -18,7 +18,7 @@ use crate::support::{
 
 const DAY: f64 = 86_400.0;
 
-fn stubbed(shards: usize) -> (Arc<Mutex<Stream>>, Project) {
+pub fn stubbed(shards: usize) -> (Arc<Mutex<Stream>>, Project) {
     let (stream, address) = Stream::start(shards);
     (
         stream,
@@ -70,7 +70,7 @@ fn an_empty_reply_is_not_caught_up_and_long_lag_warns_of_retention() {
 }
 
 #[test]
-fn d2_reading_waits_while_the_sink_is_down_and_resumes_where_it_was() {
+fn reading_waits_while_the_sink_is_down_and_resumes_where_it_was() {
     let (stream, project) = stubbed(64);
     // How many pages are parsed ahead depends on the cores.
     let project = project.env("RAYON_NUM_THREADS", "2");
@@ -92,7 +92,7 @@ fn d2_reading_waits_while_the_sink_is_down_and_resumes_where_it_was() {
 }
 
 #[test]
-fn d3_a_shard_that_was_idle_past_retention_raises_no_alarm() {
+fn a_shard_that_was_idle_past_retention_raises_no_alarm() {
     let (stream, project) = stubbed(1);
     stream.lock().unwrap().put(0, &upsert(1, 10), now() - 3.0 * DAY);
     project.run();
@@ -103,7 +103,7 @@ fn d3_a_shard_that_was_idle_past_retention_raises_no_alarm() {
 }
 
 #[test]
-fn d3_trimmed_records_are_a_gap_that_a_database_repairs() {
+fn trimmed_records_are_a_gap_that_a_database_repairs() {
     let (stream, project) = stubbed(1);
     let source = Postgres::new(&format!("{SCHEMA} INSERT INTO t VALUES (2, 'lost')"));
     stream.lock().unwrap().put(0, &upsert(1, 10), now());
@@ -146,7 +146,7 @@ fn records_trimmed_under_a_reader_that_is_past_retention_are_a_gap() {
 }
 
 #[test]
-fn d5_a_recreated_stream_is_refused_until_the_checkpoint_is_reset() {
+fn a_recreated_stream_is_refused_until_the_checkpoint_is_reset() {
     let (stream, project) = stubbed(1);
     stream.lock().unwrap().put(0, &upsert(1, 10), now());
     project.run();
@@ -171,4 +171,55 @@ fn an_impaired_dsql_stream_does_not_pass_for_caught_up() {
     eventually("it is reported", || worker.status()["healthy"] == false);
     assert_eq!(worker.metric("upstream_active{stream=\"s1\"}"), Some(0.0));
     assert_mentions(&project.exits(1, "check"), &["IMPAIRED", "KINESIS_THROUGHPUT_EXCEEDED"]);
+}
+
+#[test]
+fn fan_out_subscribes_again_from_where_each_subscription_ended() {
+    let (stream, project) = stubbed(2);
+    project.set("source.consumer = 'c'");
+    stream.lock().unwrap().failures = ["ResourceInUseException", "LimitExceededException"].into();
+    let worker = project.start();
+    eventually("idle shards have been subscribed to again", || stream.lock().unwrap().subscriptions >= 4);
+    (0..42).for_each(|id| stream.lock().unwrap().put(id as usize % 2, &upsert(id, 10), now()));
+    eventually("all is in", || worker.status()["records"]["applied"] == 42);
+    assert_eq!(worker.metric("records_read_total"), Some(42.0), "a record was read twice");
+    assert_eq!(worker.status()["trouble"], json!([]));
+}
+
+#[test]
+fn a_shard_that_expired_before_it_was_read_to_its_end_is_a_gap() {
+    let (stream, project) = stubbed(2);
+    stream.lock().unwrap().put(1, &upsert(1, 10), now());
+    project.run();
+    stream.lock().unwrap().shards[1].is_expired = true;
+    assert_mentions(&project.exits(3, "run --until-caught-up"), &["records are lost", "shardId-1"]);
+}
+
+#[test]
+fn records_trimmed_before_a_shards_first_was_read_are_a_gap() {
+    let (stream, project) = stubbed(1);
+    project.run();
+    sleep_through_retention(&project);
+    stream.lock().unwrap().put(0, &upsert(1, 10), now() - 1.5 * DAY);
+    stream.lock().unwrap().put(0, &upsert(2, 10), now());
+    stream.lock().unwrap().shards[0].trimmed = 1;
+    assert_mentions(&project.exits(3, "run --until-caught-up"), &["records are lost", "shardId-0"]);
+}
+
+#[test]
+fn a_stream_recreated_under_a_worker_is_read_anew_and_the_loss_repaired() {
+    let (stream, project) = stubbed(1);
+    let source = Postgres::new(SCHEMA);
+    project.set(&format!("database.url = '{}'", source.0));
+    project.exits(0, "backfill --skip");
+    (1..4).for_each(|id| stream.lock().unwrap().put(0, &upsert(id, 10), now()));
+    let worker = project.start();
+    eventually("the rows are in", || project.versions("t").len() == 3);
+    source.sql("INSERT INTO t VALUES (1, 'v10'), (7, 'lost'), (8, 'v20')");
+    let mut recreated = Stream { shards: vec![Default::default()], created: now(), ..Stream::default() };
+    recreated.put(0, &upsert(8, 20), now());
+    *stream.lock().unwrap() = recreated;
+    worker.await_log("deleted and recreated");
+    eventually("it is repaired", || project.versions("t") == [(1, 10), (7, 20), (8, 20)]);
+    eventually("the old stream's trouble is over", || worker.status()["healthy"] == true);
 }

@@ -1,18 +1,29 @@
 //! The real binary against real services. `tests/run` starts them; without them these tests fail.
 
+#![allow(clippy::disallowed_methods, reason = "these tests run in real time")]
+
 mod catalogs;
+mod cloud;
+mod containment;
 mod dead_letters;
+mod deep_check;
+mod dsql;
 mod files;
 mod firehose;
 mod formats;
+mod future;
+mod health;
+mod iam;
 mod kinesis;
 mod kinesis_faults;
+mod patience;
 mod postgres;
 mod scans;
 mod schemas;
 mod service;
 mod sinks;
 mod stores;
+mod structure;
 mod support;
 mod tables;
 mod transactions;

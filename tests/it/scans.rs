@@ -1,85 +1,31 @@
-//! Loading, verifying and repairing from a real PostgreSQL, whose triggers stand in for DSQL's stream.
+//! Loading, verifying and repairing from a real PostgreSQL, directly and under DSQL's rules.
 
 use crate::support::{
-    Project, SCHEMA, assert_mentions, eventually, json_lines,
+    assert_mentions, eventually, on_each,
     records::{change, delete, upsert},
     services::{Postgres, service},
+    source::{MARKS, Source, rows},
 };
 
-const CAPTURE: &str = "
-    CREATE SCHEMA cdc; CREATE TABLE cdc.log (record text); CREATE SEQUENCE cdc.version START 1000;
-    CREATE FUNCTION cdc.capture() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-        INSERT INTO cdc.log SELECT jsonb_build_object('op', CASE TG_OP WHEN 'DELETE' THEN 'd' ELSE 'u' END, 'before', OLD, 'after', NEW,
-            'source', jsonb_build_object('ts_ns', nextval('cdc.version'), 'schema', TG_TABLE_SCHEMA, 'table', TG_TABLE_NAME));
-        RETURN NULL;
-    END $$;";
+type New = fn(&str, &str) -> Source;
 
-struct Source {
-    database: Postgres,
-    project: Project,
-}
+on_each!([postgres: Source::new, dsql: Source::under_dsql_rules], [
+    a_first_load_resumes_after_a_kill_and_a_row_deleted_meanwhile_stays_gone,
+    verify_names_withheld_changes_and_repair_writes_only_those,
+    a_lookback_rereads_its_overlap_across_rows_that_share_a_time,
+    a_table_that_is_included_again_is_scanned_and_ignores_older_changes,
+    after_a_repair_a_late_insert_does_not_bring_back_a_lost_delete,
+    a_repair_that_is_killed_halfway_still_removes_the_ghosts_in_both_halves,
+    any_key_pages_and_matches_its_spelling_on_the_stream,
+    from_and_skip_pass_over_what_is_already_loaded,
+    the_live_schema_is_read_again_when_a_table_or_column_appears,
+    a_rolled_back_table_repairs_itself_and_a_scheduled_verify_raises_the_alarm,
+    a_composite_key_is_paged_and_looked_up_without_comparing_rows,
+    no_start_waits_for_a_heartbeat_before_its_first_scan,
+]);
 
-impl Source {
-    /// `setup` runs before the stream begins.
-    fn new(setup: &str, settings: &str) -> Self {
-        let database = Postgres::new(&format!("{SCHEMA} {setup}; {CAPTURE}"));
-        let project = Project::new(
-            "",
-            &format!(
-                "schema = false\ntables.exclude = ['cdc.*']\ndatabase = {{ url = '{}', settle = '1s' }}",
-                database.0
-            ),
-        );
-        project.set(settings);
-        let source = Self { database, project };
-        source.capture("t");
-        source
-    }
-
-    fn capture(&self, table: &str) {
-        self.database.sql(&format!("CREATE TRIGGER cdc AFTER INSERT OR UPDATE OR DELETE ON {table} FOR EACH ROW EXECUTE FUNCTION cdc.capture()"));
-    }
-
-    /// Runs statements, and returns their records and any others not yet taken.
-    fn write(&self, sql: &str) -> Vec<String> {
-        self.database
-            .sql(&format!("{sql}; DELETE FROM cdc.log RETURNING record"))
-            .lines()
-            .map(str::to_owned)
-            .collect()
-    }
-
-    fn stream(&self, sql: &str) {
-        self.project.feed(&self.write(sql));
-    }
-
-    fn is_mirrored(&self) -> bool {
-        let rows = json_lines(&String::from_utf8(self.project.output("show t --json").stdout).unwrap());
-        let mut rows: Vec<_> =
-            rows.iter().map(|row| (row["id"].as_i64(), row["note"].as_str().unwrap_or_default())).collect();
-        rows.sort();
-        let rows: Vec<_> = rows.iter().map(|(id, note)| format!("{}|{note}", id.unwrap())).collect();
-        rows.join("\n") == self.database.sql("SELECT id, note FROM t ORDER BY id")
-    }
-
-    /// Starts a slow scan, and kills it once it has committed this many rows.
-    fn kill_scan_after(&self, arguments: &str, rows: u64) {
-        self.project.set("database.rows_per_second = 10");
-        let _worker = self.project.start_with(arguments);
-        let scanned =
-            || self.project.status()["tables"][0]["scan"].as_str()?.split(' ').nth(1)?.parse::<u64>().ok();
-        eventually("it is partway", || scanned() >= Some(rows));
-        self.project.set("database.rows_per_second = false");
-    }
-}
-
-fn rows(count: u32) -> String {
-    format!("INSERT INTO t SELECT n, 'old' FROM generate_series(1, {count}) n")
-}
-
-#[test]
-fn e1_a_first_load_resumes_after_a_kill_and_a_row_deleted_meanwhile_stays_gone() {
-    let source = Source::new(&rows(200), "");
+fn a_first_load_resumes_after_a_kill_and_a_row_deleted_meanwhile_stays_gone(new: New) {
+    let source = new(&rows(200), "");
     source.stream("UPDATE t SET note = 'new' WHERE id = 150");
     source.kill_scan_after("run", 20);
     assert_mentions(&source.project.exits(2, "backfill --skip"), &["has begun"]);
@@ -90,11 +36,10 @@ fn e1_a_first_load_resumes_after_a_kill_and_a_row_deleted_meanwhile_stays_gone()
     assert!(!source.project.run().contains("scanning"));
 }
 
-#[test]
-fn e2_verify_names_withheld_changes_and_repair_writes_only_those() {
+fn verify_names_withheld_changes_and_repair_writes_only_those(new: New) {
     let sink = Postgres::new("");
     for settings in [String::new(), sink.as_sink()] {
-        let source = Source::new(&rows(50), &settings);
+        let source = new(&rows(50), &settings);
         source.stream("UPDATE t SET note = 'first' WHERE id = 1");
         let worker = source.project.start();
         eventually("it is loaded", || source.is_mirrored());
@@ -122,10 +67,9 @@ fn e2_verify_names_withheld_changes_and_repair_writes_only_those() {
     }
 }
 
-#[test]
-fn e3_a_lookback_rereads_its_overlap_across_rows_that_share_a_time() {
+fn a_lookback_rereads_its_overlap_across_rows_that_share_a_time(new: New) {
     let setup = "ALTER TABLE t ADD at timestamptz DEFAULT '2020-01-01 12:00'";
-    let source = Source::new(setup, "table.t.lookback = { column = 'at', overlap = '10m', every = '200ms' }");
+    let source = new(setup, "table.t.lookback = { column = 'at', overlap = '10m', every = '200ms' }");
     source.project.run();
     let _worker = source.project.start();
     source.write(&rows(350));
@@ -136,9 +80,8 @@ fn e3_a_lookback_rereads_its_overlap_across_rows_that_share_a_time() {
     eventually("the cursor has not run ahead", || source.is_mirrored());
 }
 
-#[test]
-fn e4_a_table_that_is_included_again_is_scanned_and_ignores_older_changes() {
-    let source = Source::new("CREATE TABLE other (id int PRIMARY KEY)", "");
+fn a_table_that_is_included_again_is_scanned_and_ignores_older_changes(new: New) {
+    let source = new("CREATE TABLE other (id int PRIMARY KEY)", "");
     source.stream(&rows(1));
     source.project.run();
     source.project.set("tables.exclude = ['cdc.*', 't']");
@@ -151,12 +94,8 @@ fn e4_a_table_that_is_included_again_is_scanned_and_ignores_older_changes() {
     assert!(source.is_mirrored());
 }
 
-#[test]
-fn e5_after_a_repair_a_late_insert_does_not_bring_back_a_lost_delete() {
-    let source = Source::new(
-        "CREATE TABLE marks (id varchar(64) PRIMARY KEY, type varchar(32), data varchar(2048))",
-        "database.watermark_table = 'marks'",
-    );
+fn after_a_repair_a_late_insert_does_not_bring_back_a_lost_delete(new: New) {
+    let source = new(MARKS, "database.watermark_table = 'marks'");
     source.capture("marks");
     let with_stream = |arguments: &str| {
         let mut worker = source.project.start_with(arguments);
@@ -173,9 +112,8 @@ fn e5_after_a_repair_a_late_insert_does_not_bring_back_a_lost_delete() {
     source.project.exits(2, "show marks");
 }
 
-#[test]
-fn e6_a_repair_that_is_killed_halfway_still_removes_the_ghosts_in_both_halves() {
-    let source = Source::new(&rows(200), "");
+fn a_repair_that_is_killed_halfway_still_removes_the_ghosts_in_both_halves(new: New) {
+    let source = new(&rows(200), "");
     source.project.run();
     source.write("DELETE FROM t WHERE id IN (5, 195)");
     source.kill_scan_after("backfill", 20);
@@ -184,9 +122,8 @@ fn e6_a_repair_that_is_killed_halfway_still_removes_the_ghosts_in_both_halves() 
     assert!(source.is_mirrored());
 }
 
-#[test]
-fn b2_any_key_pages_and_matches_its_spelling_on_the_stream() {
-    let source = Source::new(
+fn any_key_pages_and_matches_its_spelling_on_the_stream(new: New) {
+    let source = new(
         r"CREATE TABLE k (n numeric(9,2), d date, s timestamptz, b bytea, f real, w text, PRIMARY KEY (w, n, d, s, b, f));
           INSERT INTO k SELECT n / 2.0, '0044-03-15 BC', '1970-01-01 00:00:00.000001+00', '\x00', 0.1, 'it''s' FROM generate_series(1, 250) n",
         "",
@@ -215,22 +152,20 @@ fn b2_any_key_pages_and_matches_its_spelling_on_the_stream() {
     assert_mentions(&source.project.exits(3, "verify k"), &["1 missing, 0 extra"]);
 }
 
-#[test]
-fn from_and_skip_pass_over_what_is_already_loaded() {
-    let source = Source::new(&rows(10), "");
+fn from_and_skip_pass_over_what_is_already_loaded(new: New) {
+    let source = new(&rows(10), "");
     source.project.exits(2, "backfill t --from x");
     source.project.exits(0, "backfill t --from 8");
     source.project.run();
     assert_eq!(source.project.versions("t"), [(8, 0), (9, 0), (10, 0)]);
-    let skipping = Source::new(&rows(10), "");
+    let skipping = new(&rows(10), "");
     skipping.project.exits(0, "backfill --skip");
     skipping.project.mirror(&[upsert(1, 10), delete(2, 10)]);
     assert_eq!(skipping.project.versions("t"), [(1, 10)]);
 }
 
-#[test]
-fn the_live_schema_is_read_again_when_a_table_or_column_appears() {
-    let source = Source::new(&rows(2), "");
+fn the_live_schema_is_read_again_when_a_table_or_column_appears(new: New) {
+    let source = new(&rows(2), "");
     let worker = source.project.start();
     eventually("it is loaded", || source.is_mirrored());
     source.database.sql(
@@ -244,9 +179,8 @@ fn the_live_schema_is_read_again_when_a_table_or_column_appears() {
     assert!(source.project.letters().is_empty());
 }
 
-#[test]
-fn a_rolled_back_table_repairs_itself_and_a_scheduled_verify_raises_the_alarm() {
-    let source = Source::new(&rows(20), "database.verify_every = '1s'");
+fn a_rolled_back_table_repairs_itself_and_a_scheduled_verify_raises_the_alarm(new: New) {
+    let source = new(&rows(20), "database.verify_every = '1s'");
     source.project.run();
     source.project.outside("roll_back", "public.t");
     let worker = source.project.start();
@@ -288,4 +222,60 @@ fn sslmode_means_what_it_does_to_libpq() {
             .set(&format!("database.url = '{}?{options}'", source.database.0.replace("127.0.0.1", host)));
         source.project.exits(status, "check");
     }
+}
+
+fn a_composite_key_is_paged_and_looked_up_without_comparing_rows(new: New) {
+    // Pages of 100 rows end in the middle of each key column's runs.
+    let source = new(
+        "CREATE TABLE k (a int, b text, c int, PRIMARY KEY (a, b, c));
+         INSERT INTO k SELECT n / 70, n / 9 % 8, n FROM generate_series(0, 499) n",
+        "database.rows_per_second = 100",
+    );
+    source.project.exits(0, "backfill k --from 2,3");
+    let count = || source.project.json("show k --json").len().to_string();
+    assert_eq!(count(), source.database.sql("SELECT count(*) FROM k WHERE (a, b) >= (2, '3')"));
+    source.project.set("database.rows_per_second = false");
+    source.project.exits(0, "backfill k");
+    source.database.sql("DELETE FROM k WHERE c % 4 = 0");
+    assert_mentions(&source.project.exits(0, "verify k --repair"), &["375 rows; 0 missing, 125 extra"]);
+    assert_eq!(count(), "375");
+}
+
+fn no_start_waits_for_a_heartbeat_before_its_first_scan(new: New) {
+    for _ in 0..8 {
+        let source = new(MARKS, "database.watermark_table = 'marks'");
+        source.capture("marks");
+        let (worker, mut written) = (source.project.start(), Vec::new());
+        eventually("it has scanned", || {
+            let records = source.write("SELECT");
+            source.project.feed(&records);
+            written.extend(records.into_iter().filter(|record| !record.is_empty()));
+            worker.log().contains("\"scanned\"")
+        });
+        // A heartbeat at the start and the marker. The next heartbeat would come after 30 s.
+        assert!(written.len() <= 2, "{written:#?}");
+    }
+}
+
+#[test]
+fn check_gives_every_missing_grant_as_one_block_that_covers_later_tables() {
+    let role = crate::support::services::unique();
+    let source = Source::new(
+        &format!(
+            r#"CREATE ROLE {role} LOGIN; CREATE SCHEMA "Sales"; CREATE TABLE "Sales".o (id int PRIMARY KEY);
+               CREATE TABLE fine (id int PRIMARY KEY); GRANT SELECT (id) ON fine TO {role}"#
+        ),
+        "database.watermark_table = 'marks'",
+    );
+    source
+        .project
+        .set(&format!("database.url = '{}'", source.database.0.replace("postgres@", &format!("{role}@"))));
+    let report = source.project.exits(1, "check");
+    let after_heading = report.lines().skip_while(|line| !line.starts_with("failed  grants")).skip(1);
+    let block: String = after_heading.take_while(|line| line.starts_with(' ')).collect();
+    assert_mentions(&block, &[r#"GRANT USAGE ON SCHEMA "Sales""#, "CREATE TABLE"]);
+    assert!(!block.contains("fine"), "{block}");
+    source.database.sql(&block);
+    source.database.sql(r#"CREATE TABLE "Sales".later (id int PRIMARY KEY)"#);
+    assert_mentions(&source.project.exits(0, "check"), &["Sales.later", "marks can be written"]);
 }

@@ -8,7 +8,7 @@ use crate::support::{
 };
 
 #[test]
-fn b4_awkward_names_need_no_setting_unless_they_collide() {
+fn awkward_names_need_no_setting_unless_they_collide() {
     let project = Project::new(
         r#"CREATE TABLE "My Schema"."../Größe ""x""" ("Id" int PRIMARY KEY, "a b" text, "a.b" text, "é'""" text)"#,
         "",
@@ -37,7 +37,7 @@ fn b4_awkward_names_need_no_setting_unless_they_collide() {
 }
 
 #[test]
-fn b5_an_unknown_column_is_rescued_until_the_schema_has_it_and_then_stays() {
+fn an_unknown_column_is_rescued_until_the_schema_has_it_and_then_stays() {
     let project = Project::new(SCHEMA, "");
     assert_mentions(&project.mirror(&[change("c", "t", 10, r#"{"id":1,"size":3}"#)]), &["size", "`renamed`"]);
     project.write("schema.sql", format!("{SCHEMA} ALTER TABLE t ADD size integer;"));
@@ -69,7 +69,7 @@ fn excluded_tables_and_columns_never_reach_the_sink_or_the_store() {
     );
     assert_eq!(
         project.status()["records"],
-        json!({"applied": 1, "superseded": 0, "excluded": 2, "parked": 2, "dead_letter": 0})
+        json!({"applied": 1, "superseded": 0, "excluded": 2, "parked": 2, "dead_letter": 0, "deferred": 0})
     );
     assert!(
         project

@@ -5,9 +5,9 @@ use std::{thread::sleep, time::Duration};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::{
-    Project, SCHEMA, assert_mentions, eventually, json_lines,
+    Project, SCHEMA, assert_mentions, eventually, json_lines, on_each,
     records::{History, TWO_TABLES, change, delete, upsert, versions},
-    services::{Postgres, in_rest_catalog},
+    services::{Postgres, in_java_catalog, in_rest_catalog},
 };
 
 /// A project, and how an outside reader sees its tables.
@@ -22,34 +22,31 @@ impl Subject {
     }
 }
 
-macro_rules! conformance {
-    ($sink:ident, $subject:expr) => {
-        conformance!($sink, $subject; a1_every_order_and_every_split_into_commits_gives_the_newest,
-            a2_a_late_update_does_not_revive_a_row_after_a_restart, a4_kills_at_any_moment_leave_an_exact_mirror,
-            a8_a_stored_tombstone_is_applied_though_its_record_is_never_read_again,
-            b11_added_renamed_and_dropped_columns_keep_their_values, d6_a_paused_holder_changes_nothing_and_stops,
-            d8_a_paused_holder_cannot_make_a_tables_first_commit,
-            a_changed_type_or_key_and_another_mirrors_table_are_refused);
-    };
-    ($sink:ident, $subject:expr; $($test:ident),*) => {
-        mod $sink {
-            use super::*;
-            $(#[test] fn $test() { super::$test($subject) })*
+on_each!(
+    [
+        sqlite: |schema| Subject(Project::new(schema, ""), None),
+        java: |schema| Subject(in_java_catalog(Project::new(schema, ""), None), None),
+        s3tables: |schema| Subject(in_rest_catalog(Project::new(schema, ""), "s3tables", None), None),
+        postgres: |schema| {
+            let database = Postgres::new("");
+            Subject(Project::new(schema, &database.as_sink()), Some(database))
         }
-    };
-}
-
-conformance!(sqlite, |schema| Subject(Project::new(schema, ""), None));
-conformance!(rest, |schema| Subject(in_rest_catalog(Project::new(schema, ""), "rest", None), None));
-conformance!(s3tables, |schema| Subject(in_rest_catalog(Project::new(schema, ""), "s3tables", None), None));
-conformance!(postgres, |schema| {
-    let database = Postgres::new("");
-    Subject(Project::new(schema, &database.as_sink()), Some(database))
-});
+    ],
+    [
+        every_order_and_every_split_into_commits_gives_the_newest,
+        a_late_update_does_not_revive_a_row_after_a_restart,
+        kills_at_any_moment_leave_an_exact_mirror,
+        a_stored_tombstone_is_applied_though_its_record_is_never_read_again,
+        added_renamed_and_dropped_columns_keep_their_values,
+        a_paused_holder_changes_nothing_and_stops,
+        a_paused_holder_cannot_make_a_tables_first_commit,
+        a_changed_type_or_key_and_another_mirrors_table_are_refused,
+    ]
+);
 
 type New = fn(&str) -> Subject;
 
-fn a1_every_order_and_every_split_into_commits_gives_the_newest(new: New) {
+fn every_order_and_every_split_into_commits_gives_the_newest(new: New) {
     let subject = new(SCHEMA);
     // A key for each of the 6 orders and 4 splits.
     let mut commits = [Vec::new(), Vec::new(), Vec::new()];
@@ -68,7 +65,7 @@ fn a1_every_order_and_every_split_into_commits_gives_the_newest(new: New) {
     assert_eq!(versions(&subject.rows("t")), (0..24).map(|id| (id, 12)).collect::<Vec<_>>());
 }
 
-fn a2_a_late_update_does_not_revive_a_row_after_a_restart(new: New) {
+fn a_late_update_does_not_revive_a_row_after_a_restart(new: New) {
     let subject = new(SCHEMA);
     subject.0.set("commit.max_records = 1");
     // Enough commits for a compaction.
@@ -80,7 +77,7 @@ fn a2_a_late_update_does_not_revive_a_row_after_a_restart(new: New) {
     assert_eq!(subject.0.versions("t").len(), 10);
 }
 
-fn a4_kills_at_any_moment_leave_an_exact_mirror(new: New) {
+fn kills_at_any_moment_leave_an_exact_mirror(new: New) {
     let (subject, history, mut rng) =
         (new(TWO_TABLES), History::new(4, 1200, 60), SmallRng::seed_from_u64(4));
     subject.0.set("commit.max_records = 40");
@@ -100,7 +97,7 @@ fn a4_kills_at_any_moment_leave_an_exact_mirror(new: New) {
     );
 }
 
-fn a8_a_stored_tombstone_is_applied_though_its_record_is_never_read_again(new: New) {
+fn a_stored_tombstone_is_applied_though_its_record_is_never_read_again(new: New) {
     let subject = new(SCHEMA);
     subject.0.mirror(&[upsert(1, 10), upsert(2, 10)]);
     // What a kill after step 2 leaves: the tombstone stored, and the sink as it was.
@@ -110,7 +107,7 @@ fn a8_a_stored_tombstone_is_applied_though_its_record_is_never_read_again(new: N
     assert_eq!(versions(&subject.rows("t")), [(2, 10)]);
 }
 
-fn b11_added_renamed_and_dropped_columns_keep_their_values(new: New) {
+fn added_renamed_and_dropped_columns_keep_their_values(new: New) {
     let subject = new("CREATE TABLE t (code integer PRIMARY KEY, cost integer, old text)");
     let project = &subject.0;
     project.mirror(
@@ -151,12 +148,12 @@ fn rows_after_a_paused_holder(new: New, first: String) -> Vec<(i64, i64)> {
     versions(&subject.rows("t"))
 }
 
-fn d6_a_paused_holder_changes_nothing_and_stops(new: New) {
+fn a_paused_holder_changes_nothing_and_stops(new: New) {
     assert_eq!(rows_after_a_paused_holder(new, upsert(2, 10)), [(2, 10)]);
 }
 
 /// A table is created when it is opened, so the nearest case is one that has never had a row.
-fn d8_a_paused_holder_cannot_make_a_tables_first_commit(new: New) {
+fn a_paused_holder_cannot_make_a_tables_first_commit(new: New) {
     assert_eq!(rows_after_a_paused_holder(new, delete(2, 10)), []);
 }
 
@@ -170,7 +167,7 @@ fn a_changed_type_or_key_and_another_mirrors_table_are_refused(new: New) {
     ] {
         project.write("schema.sql", format!("CREATE TABLE a (id integer PRIMARY KEY); {schema}"));
         assert_mentions(&project.exits(2, "run --until-caught-up"), &["public.t", "target ="]);
-        project.exits(1, "show a");
+        project.exits(0, "show a");
     }
     project.write("schema.sql", SCHEMA);
     project.set("state.url = 'another'");

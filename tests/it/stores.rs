@@ -23,7 +23,7 @@ async fn open(location: Location) -> Store {
 async fn take(store: &Store) -> Option<Lease> {
     let mut standby =
         Standby::new(store.clone(), Candidate { id: unique(), seed: KeySeed(1, 2) }, Clock::system());
-    standby.look().await.unwrap();
+    standby.look(store.highest_manifest().await.unwrap()).await.unwrap();
     standby.try_take_over().await.unwrap()
 }
 
@@ -32,7 +32,7 @@ async fn take_from_paused(store: &Store) -> Lease {
     let mut standby =
         Standby::new(store.clone(), Candidate { id: unique(), seed: KeySeed(1, 2) }, Clock::system());
     loop {
-        standby.look().await.unwrap();
+        standby.look(store.highest_manifest().await.unwrap()).await.unwrap();
         if let Some(lease) = standby.try_take_over().await.unwrap() {
             return lease;
         }
@@ -45,7 +45,8 @@ pub fn store_tombstone(project: &Project, id: i32, version: i64) {
         let lease = take(&open(Location::Folder(project.path("state"))).await).await.unwrap();
         let key = lease.manifest().seed.keys([&(Arc::new(Int32Array::from(vec![id])) as ArrayRef)])[0];
         let file = ledger::write(&lease, &[(key, Version(version))], chrono::Utc::now()).await.unwrap();
-        lease.update(|manifest| manifest.table("public.t").ledger.push(file)).await.unwrap();
+        lease.change().replace_tombstones("public.t", &[], file);
+        lease.write().await.unwrap();
     });
 }
 
@@ -62,13 +63,14 @@ async fn conforms(store: Store) {
     first.release().await.unwrap();
     let paused = take(&store).await.expect("a released lease is free at once");
 
-    // D9: the successor's files and manifests outlive whatever the paused worker goes on to do.
+    // The successor's files and manifests outlive whatever the paused worker goes on to do.
     let abandoned = paused.put_file("piece", "old".into()).await.unwrap();
     let holder = take_from_paused(&store).await;
     assert_eq!(holder.manifest().epoch.0, 3);
     let file = ledger::write(&holder, &[], chrono::Utc::now()).await.unwrap();
     assert!(is_fenced(paused.collect().await) && is_fenced(paused.confirm().await));
-    holder.update(|manifest| manifest.table("t").ledger.push(file.clone())).await.unwrap();
+    holder.change().replace_tombstones("t", &[], file.clone());
+    holder.write().await.unwrap();
     let request = store.ask(Request::Skip { tables: Vec::new() }, chrono::Utc::now(), "verb").await.unwrap();
     for _ in 0..20 {
         holder.collect().await.unwrap();
@@ -77,7 +79,7 @@ async fn conforms(store: Store) {
     assert!(is_fenced(paused.write().await));
     assert_eq!(store.manifest().await.unwrap().unwrap().epoch.0, 3);
     assert!(store.file(&file.name).await.is_ok() && store.file(&abandoned).await.is_err());
-    assert_eq!(holder.requests().await.unwrap()[0].0, request);
+    assert_eq!(holder.requests().await.unwrap().open[0].0, request);
 }
 
 #[test]
@@ -94,7 +96,7 @@ fn s3_conforms() {
 }
 
 #[test]
-fn d7_a_standby_is_ready_and_takes_over_after_a_stop_and_after_a_kill() {
+fn a_standby_is_ready_and_takes_over_after_a_stop_and_after_a_kill() {
     let project = Project::new(SCHEMA, &format!("state.url = 's3://{}/state'", bucket()));
     let mut holder = project.start();
     for (id, is_clean) in [(1, true), (2, false)] {
@@ -114,7 +116,7 @@ fn d7_a_standby_is_ready_and_takes_over_after_a_stop_and_after_a_kill() {
 }
 
 #[test]
-fn a7_a_change_older_than_expired_tombstones_is_a_dead_letter() {
+fn a_change_older_than_expired_tombstones_is_a_dead_letter() {
     let project = Project::new(SCHEMA, "state.keep_tombstones = '1ms'");
     project.mirror(&[upsert(2, 5), delete(1, 30)]);
     project.run();

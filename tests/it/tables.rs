@@ -10,7 +10,7 @@ use crate::support::{
 };
 
 #[test]
-fn c2_c11_a_row_moves_between_awkward_partitions_and_its_delete_lands() {
+fn a_row_moves_between_awkward_partitions_and_its_delete_lands() {
     let project = Project::new(
         r#"CREATE TABLE t (id int PRIMARY KEY, "2nd day" text, at timestamptz, price numeric(9,2))"#,
         r#"table.t.partition_by = ["2nd day", "day(at)", "bucket(4, id)", "truncate(100, price)"]"#,
@@ -38,7 +38,7 @@ fn c2_c11_a_row_moves_between_awkward_partitions_and_its_delete_lands() {
 }
 
 #[test]
-fn c9_one_batch_may_touch_thousands_of_partitions() {
+fn one_batch_may_touch_thousands_of_partitions() {
     let project = Project::new(
         SCHEMA,
         "table.t.partition_by = ['id']\nlimits.memory = '96MiB'\ncommit.interval = '1h'",
@@ -50,7 +50,7 @@ fn c9_one_batch_may_touch_thousands_of_partitions() {
 }
 
 #[test]
-fn c3_c4_outside_compaction_and_expiry_are_followed_running_or_stopped() {
+fn outside_compaction_and_expiry_are_followed_running_or_stopped() {
     let project = Project::new(SCHEMA, "commit.max_records = 2");
     project.mirror(&[upsert(1, 10), upsert(2, 10), upsert(3, 10), upsert(1, 11)]);
     project.outside("rewrite", "public.t");
@@ -66,7 +66,7 @@ fn c3_c4_outside_compaction_and_expiry_are_followed_running_or_stopped() {
 }
 
 #[test]
-fn c6_idle_time_commits_nothing_and_small_commits_level_off() {
+fn idle_time_commits_nothing_and_small_commits_level_off() {
     let (project, history) = (
         Project::new(
             TWO_TABLES,
@@ -96,7 +96,7 @@ fn c6_idle_time_commits_nothing_and_small_commits_level_off() {
 }
 
 #[test]
-fn c7_deleting_every_row_leaves_no_file() {
+fn deleting_every_row_leaves_no_file() {
     let project = Project::new(SCHEMA, "commit.max_records = 3");
     project.mirror(
         &(0..20)
@@ -127,7 +127,7 @@ fn a_deleted_row_leaves_the_files_in_time() {
 }
 
 #[test]
-fn c10_a_table_that_was_changed_behind_us_is_reported_with_its_remedy() {
+fn a_table_that_was_changed_behind_us_is_reported_with_its_remedy() {
     for (action, message) in [("roll_back", "rolled back"), ("append", "edited"), ("drop", "dropped")] {
         let project = Project::new(SCHEMA, "");
         project.feed(&[upsert(1, 10)]);
@@ -220,4 +220,31 @@ fn an_index_past_its_memory_is_exact_across_restarts_under_a_low_limit_on_open_f
         &project.exits(1, "run --until-caught-up"),
         &["cannot keep the index", "limits.spill_folder"],
     );
+}
+
+#[test]
+fn a_copied_or_moved_warehouse_is_refused_and_the_original_is_untouched() {
+    let project = Project::new(SCHEMA, "commit.max_records = 1");
+    project.mirror(&[upsert(1, 10), upsert(1, 11)]);
+    project.feed(&[upsert(1, 12)]);
+    project.set("sink.keep_snapshots = '0s'");
+    let shell =
+        |script: &str| assert!(project.program("sh").args(["-c", script]).status().unwrap().success());
+    shell("mkdir copy && cp -r mirror.toml schema.sql stream state warehouse copy");
+    let before = project.files_in("warehouse/public");
+    for verb in ["run --until-caught-up", "check", "show t"] {
+        let refusal = project.exits(2, &format!("{verb} --config copy/mirror.toml"));
+        assert_mentions(&refusal, &["cannot be copied or moved", "symbolic link"]);
+    }
+    assert_eq!(project.files_in("warehouse/public"), before);
+
+    shell("mv warehouse moved");
+    project.set("sink.warehouse = 'moved'");
+    assert_mentions(&project.exits(2, "run --until-caught-up"), &["cannot be copied or moved"]);
+    shell("ln -s moved warehouse");
+    project.run();
+    assert_eq!(versions(&project.outside("rows", "public.t")), [(1, 12)]);
+
+    shell("rm -r copy/warehouse copy/state");
+    project.exits(0, "run --until-caught-up --config copy/mirror.toml");
 }

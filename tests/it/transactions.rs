@@ -44,7 +44,7 @@ fn assert_every_snapshot_balances(project: &Project) -> usize {
 }
 
 #[test]
-fn g1_a_complete_transaction_waits_for_an_earlier_one_that_is_wholly_unseen() {
+fn a_complete_transaction_waits_for_an_earlier_one_that_is_wholly_unseen() {
     let project = whole("commit.max_records = 1");
     let [first, unseen, complete] =
         [transfer(10, [(1, 5), (2, -5)]), transfer(20, [(2, -7), (3, 2)]), transfer(30, [(3, 3), (1, 4)])];

@@ -77,7 +77,7 @@ fn assert_every_type(row: &Value) {
 }
 
 #[test]
-fn b3_b6_b10_every_type_is_exact_or_rescued_with_an_unedited_dump_as_the_schema() {
+fn every_type_is_exact_or_rescued_with_an_unedited_dump_as_the_schema() {
     let (table, _, record) = every_type();
     let database = Postgres::new(&format!(
         "{table} CREATE SCHEMA \"Sales\"; CREATE DOMAIN price AS numeric(9,2) CHECK (VALUE > 0); CREATE TYPE mood AS ENUM ('a');
@@ -117,7 +117,7 @@ fn a_scan_stores_what_the_stream_does_in_both_sinks() {
 }
 
 #[test]
-fn b2_b7_b8_b9_keys_compare_by_typed_value_in_key_order() {
+fn keys_compare_by_typed_value_in_key_order() {
     let project = Project::new(
         "CREATE TABLE spelled (n numeric(5,2), w numeric(60,2), u uuid, c char(3), note text, PRIMARY KEY (n, w, u, c) INCLUDE (note));
          CREATE TABLE turned (x int, y int, PRIMARY KEY (y, x)); CREATE TABLE joined (a text, b text, PRIMARY KEY (a, b));

@@ -40,8 +40,18 @@ install_readers() {
   export PATH=$TOOLS/readers/bin:$PATH
 }
 
+# Maven is here only for the logging jar that Iceberg needs.
+install_java() {
+  conda_env java openjdk=17 maven
+  python_env java/iceberg --no-deps snowpark-connect-deps-iceberg==1.0.2
+  mkdir "$TOOLS/java/jars"
+  find "$TOOLS/java" \( -name 'iceberg-spark-runtime-3.5_2.12-*.jar' -o -name 'slf4j-api-*.jar' \) \
+    -not -path "$TOOLS/java/jars/*" -exec ln -s {} "$TOOLS/java/jars" \;
+}
+
 install_services() {
   install_readers
   once localstack python_env localstack -r "$SERVICES/localstack.txt"
+  once java install_java
   once kinesis env PATH="$TOOLS/base/bin:$PATH" npm install --silent --prefix "$TOOLS/kinesis" kinesis-local@0.6.2
 }

@@ -3,36 +3,46 @@
 
 use std::collections::BTreeMap;
 
-pub const TABLES: usize = 2;
+pub const TABLES: usize = 3;
+
+/// What a row holds besides its key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Image {
+    pub value: i64,
+    /// In a column that a migration adds.
+    pub extra: Option<i64>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Row {
     pub id: i64,
     pub version: i64,
-    pub value: i64,
+    pub image: Image,
 }
+
+/// A key's image after each commit; None once deleted.
+type Changes = BTreeMap<i64, Option<Image>>;
 
 #[derive(Default)]
 pub struct Checker {
-    /// For each table and key, its value after each commit; None once deleted.
-    history: [BTreeMap<i64, BTreeMap<i64, Option<i64>>>; TABLES],
+    history: [BTreeMap<i64, Changes>; TABLES],
     /// The highest version that each key has been shown at, or shown to be past.
     shown: [BTreeMap<i64, i64>; TABLES],
     pub whole_transactions: bool,
-    /// Scans give rows versions of their own, and may show an older state for a while.
+    /// A scan's rows carry its version, and hold what the source had then or at any later time.
     pub has_scans: bool,
     pub violation: Option<String>,
 }
 
 impl Checker {
-    pub fn source_commits(&mut self, table: usize, id: i64, version: i64, value: Option<i64>) {
-        self.history[table].entry(id).or_default().insert(version, value);
+    pub fn source_commits(&mut self, table: usize, id: i64, version: i64, image: Option<Image>) {
+        self.history[table].entry(id).or_default().insert(version, image);
     }
 
     pub fn source_at(&self, table: usize, time: i64) -> Vec<Row> {
-        let row = |(&id, changes): (&i64, &BTreeMap<i64, Option<i64>>)| {
-            let (&version, value) = changes.range(..=time).next_back()?;
-            Some(Row { id, version, value: (*value)? })
+        let row = |(&id, changes): (&i64, &Changes)| {
+            let (&version, image) = changes.range(..=time).next_back()?;
+            Some(Row { id, version, image: (*image)? })
         };
         self.history[table].iter().filter_map(row).collect()
     }
@@ -41,19 +51,31 @@ impl Checker {
         self.violation.get_or_insert(violation);
     }
 
-    pub fn sink_shows(&mut self, table: usize, mut rows: Vec<Row>) {
-        rows.sort_by_key(|row| row.id);
-        if let Err(violation) = self.judge(table, &rows) {
+    /// `rows` are in the order of their keys, here and below.
+    pub fn sink_shows(&mut self, table: usize, rows: &[Row]) {
+        if let Err(violation) = self.judge(table, rows) {
             self.fail(format!("table {table}: {violation}"));
         }
     }
 
-    /// The table is said to hold whole transactions up to `cut`.
-    pub fn sink_claims(&mut self, table: usize, mut rows: Vec<Row>, cut: i64) {
-        rows.sort_by_key(|row| row.id);
+    /// The table is said to hold exactly the transactions up to `cut`.
+    pub fn sink_claims(&mut self, table: usize, rows: &[Row], cut: i64) {
         if !self.has_scans && rows != self.source_at(table, cut) {
             self.fail(format!("table {table} is {rows:?}, which is not the source at its cut {cut}"));
         }
+    }
+
+    /// The table is said to hold at least the transactions up to `cut`.
+    pub fn sink_has_reached(&mut self, table: usize, rows: &[Row], cut: i64) {
+        if !self.has_scans && !self.was_the_source_since(table, rows, cut) {
+            self.fail(format!("table {table} is {rows:?}, which has not reached the published cut {cut}"));
+        }
+    }
+
+    fn was_the_source_since(&self, table: usize, rows: &[Row], since: i64) -> bool {
+        let later = self.history[table].values().flat_map(|changes| changes.range(since..));
+        let mut times = later.map(|(&time, _)| time).chain([since]);
+        times.any(|time| self.source_at(table, time) == rows)
     }
 
     fn judge(&mut self, table: usize, rows: &[Row]) -> Result<(), String> {
@@ -66,30 +88,42 @@ impl Checker {
                 return Err(format!("{row:?} went back, or came back, from {shown}"));
             }
             *shown = row.version;
-            if !self.has_scans && self.history[table][&row.id].get(&row.version) != Some(&Some(row.value)) {
+            let changes = &self.history[table][&row.id];
+            let is_real = match self.has_scans {
+                true => images_since(changes, row.version).any(|image| image == Some(row.image)),
+                false => changes.get(&row.version) == Some(&Some(row.image)),
+            };
+            if !is_real {
                 return Err(format!("the source never had {row:?}"));
             }
         }
-        let absent = self.shown[table]
-            .iter_mut()
-            .filter(|(id, _)| !self.has_scans && rows.iter().all(|row| row.id != **id));
-        for (id, shown) in absent {
-            let delete = self.history[table][id].range(*shown..).find(|(_, value)| value.is_none());
-            *shown = *delete.ok_or(format!("key {id} vanished without a delete"))?.0;
+        for (id, shown) in self.shown[table].iter_mut() {
+            if rows.iter().any(|row| row.id == *id) {
+                continue;
+            }
+            let changes = &self.history[table][id];
+            if images_since(changes, *shown).all(|image| image.is_some()) {
+                return Err(format!("key {id} vanished without a delete"));
+            }
+            // A scan deletes at its own version, which may be below that of the delete that it saw.
+            if !self.has_scans {
+                *shown = *changes.range(*shown..).find(|(_, image)| image.is_none()).unwrap().0;
+            }
         }
-        let mut commits = self.history[table].values().flat_map(|changes| changes.keys()).chain([&0]);
-        if self.whole_transactions
-            && !self.has_scans
-            && !commits.any(|&time| self.source_at(table, time) == rows)
-        {
+        if self.whole_transactions && !self.has_scans && !self.was_the_source_since(table, rows, 0) {
             return Err(format!("the source was never in the state {rows:?}"));
         }
         Ok(())
     }
 
-    pub fn is_exact(&self, table: usize, mut rows: Vec<Row>) -> bool {
-        rows.sort_by_key(|row| row.id);
-        let comparable = |row: &Row| (row.id, row.value, if self.has_scans { 0 } else { row.version });
+    pub fn is_exact(&self, table: usize, rows: &[Row]) -> bool {
+        let comparable = |row: &Row| (row.id, row.image, if self.has_scans { 0 } else { row.version });
         rows.iter().map(comparable).eq(self.source_at(table, i64::MAX).iter().map(comparable))
     }
+}
+
+/// The key's image at `time`, and after each later commit.
+fn images_since(changes: &Changes, time: i64) -> impl Iterator<Item = Option<Image>> {
+    let then = changes.range(..=time).next_back().and_then(|(_, image)| *image);
+    [then].into_iter().chain(changes.range(time..).map(|(_, image)| *image))
 }

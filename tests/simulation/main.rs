@@ -6,7 +6,9 @@ mod checker;
 mod faults;
 mod sink;
 mod store;
+mod story;
 mod upstream;
+mod worker;
 mod world;
 
 use std::{panic::catch_unwind, sync::Mutex};
@@ -14,7 +16,7 @@ use std::{panic::catch_unwind, sync::Mutex};
 fn simulate(seed: u64) -> Result<u64, String> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    runtime.block_on(world::run(seed))
+    runtime.block_on(story::run(seed))
 }
 
 #[test]

@@ -6,7 +6,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use bytes::Bytes;
 use dsql_mirror::{
-    model::{Lookback, Place, Position, Record, SequenceNumber, ShardPosition, TableSchema, Time},
+    model::{Lookback, Offset, Outage, Position, Record, SequenceNumber, ShardPosition, TableSchema, Time},
     scan::{self, KeyText, Range, SourceDatabase},
     schema::Tables,
     source::{Event, Gap, Page, Reach, Resume, Source},
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::{sync::mpsc::Sender, time::Instant};
 
 use crate::{
-    checker::{Row, TABLES},
+    checker::{Image, Row},
     faults::Process,
     world::{World, table_number},
 };
@@ -27,8 +27,9 @@ const KEYS: i64 = 8;
 pub struct Stream {
     shards: Vec<Shard>,
     on_the_way: Vec<(Instant, Bytes)>,
-    pub impaired: Vec<Bytes>,
-    pub ever_sent: Vec<Bytes>,
+    /// They come a week late.
+    impaired: Vec<Bytes>,
+    ever_sent: Vec<Bytes>,
     pub bad_records: Vec<Bytes>,
     last_version: i64,
 }
@@ -41,6 +42,25 @@ struct Shard {
     trimmed: (usize, Time),
 }
 
+impl Stream {
+    pub fn has_impaired_records(&self) -> bool {
+        !self.impaired.is_empty()
+    }
+
+    /// When all that is on its way will have arrived.
+    pub fn last_due(&self) -> Instant {
+        self.on_the_way.iter().map(|(due, _)| *due).max().unwrap_or(Instant::now())
+    }
+}
+
+fn to_json(id: i64, image: Image, has_extra_column: bool) -> Value {
+    let mut row = json!({"id": id, "value": image.value});
+    if has_extra_column {
+        row["extra"] = image.extra.into();
+    }
+    row
+}
+
 impl World {
     fn next_version(&mut self) -> i64 {
         self.stream.last_version =
@@ -51,17 +71,19 @@ impl World {
     /// `is_streamed` is false for what the database held before its stream began.
     pub fn transact(&mut self, is_streamed: bool) {
         let (version, count) = (self.next_version(), self.rng.random_range(1..4));
-        let keys = (0..TABLES)
+        let keys = (0..self.source_tables)
             .flat_map(|table| (0..KEYS).map(move |id| (table, id)))
             .choose_multiple(&mut self.rng, count);
         for (at, (table, id)) in keys.into_iter().enumerate() {
             let exists = self.checker.source_at(table, version).iter().any(|row| row.id == id);
+            let has_extra_column = table == 0 && self.has_extra_column;
             let value = (!exists || self.rng.random_bool(0.6)).then(|| self.rng.random_range(0..1_000_000));
-            self.checker.source_commits(table, id, version, value);
+            let image = value.map(|value| Image { value, extra: has_extra_column.then_some(-value) });
+            self.checker.source_commits(table, id, version, image);
             let mut record = json!({
                 "op": if value.is_some() { "u" } else { "d" },
                 "before": {"id": id},
-                "after": value.map(|value| json!({"id": id, "value": value})),
+                "after": image.map(|image| to_json(id, image, has_extra_column)),
                 "source": {"ts_ns": version, "txId": version.to_string(), "schema": "public", "table": format!("t{table}")},
                 "transaction": {"total_records": count, "record_id": at.to_string()},
             });
@@ -98,7 +120,19 @@ impl World {
         }
     }
 
-    pub fn deliver(&mut self, record: Bytes, within_ms: u64) {
+    pub fn deliver_impaired_records(&mut self) {
+        for record in std::mem::take(&mut self.stream.impaired) {
+            self.deliver(record, 10_000);
+        }
+    }
+
+    pub fn send_everything_again(&mut self) {
+        for record in self.stream.ever_sent.clone() {
+            self.deliver(record, 15_000);
+        }
+    }
+
+    fn deliver(&mut self, record: Bytes, within_ms: u64) {
         let due = Instant::now() + Duration::from_millis(self.rng.random_range(0..within_ms));
         self.stream.on_the_way.push((due, record));
     }
@@ -122,10 +156,6 @@ impl World {
         self.land();
         let now = self.now() + Duration::from_millis(1);
         self.stream.shards.iter_mut().for_each(|shard| shard.trimmed = (shard.records.len(), now));
-    }
-
-    pub fn is_drained(&self) -> bool {
-        self.stream.on_the_way.is_empty()
     }
 
     fn land(&mut self) {
@@ -168,7 +198,7 @@ impl World {
             let start = at.max(shard.trimmed.0);
             let end = shard.records.len().min(start + self.rng.random_range(1..=from.max_page_records));
             let record =
-                |at: usize| Record { data: shard.records[at].clone(), place: Place::Line(at as u64) };
+                |at: usize| Record { data: shard.records[at].clone(), offset: Offset::Line(at as u64) };
             let reach = match (end == shard.records.len(), shard.is_closed) {
                 (true, true) => Reach::Ended,
                 (true, false) => Reach::CaughtUp(now),
@@ -219,8 +249,9 @@ impl Process {
         let rows =
             self.read(async { self.world.lock().checker.source_at(table_number(table), i64::MAX) }).await?;
         let rows: Vec<_> = rows.into_iter().filter(wanted).take(limit).collect();
+        let has_extra_column = table.columns.len() > 2;
         let images =
-            rows.iter().map(|row| format!("{}\n", json!({"id": row.id, "value": row.value}))).collect();
+            rows.iter().map(|row| format!("{}\n", to_json(row.id, row.image, has_extra_column))).collect();
         // Slow enough for the stream to overtake what was read.
         tokio::time::sleep(Duration::from_millis(1500)).await;
         Ok(scan::Page {
@@ -261,6 +292,7 @@ impl SourceDatabase for Process {
     }
 
     async fn tables(&self) -> Result<Option<Tables>> {
-        Ok(None)
+        let tables = self.read(async { self.world.lock().tables() }).await;
+        Ok(Some(tables.map_err(|injected| Outage(injected.into()))?))
     }
 }

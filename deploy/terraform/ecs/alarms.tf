@@ -9,6 +9,14 @@ locals {
       pattern = local.health, value = "$.unhealthy", statistic = "Minimum", threshold = 0, periods = 1
       meaning = "The mirror has trouble that needs a person. `dsql-mirror status` gives the remedy."
     }
+    FailingTables = {
+      pattern = local.health, value = "$.failing_tables", statistic = "Minimum", threshold = 0, periods = 1
+      meaning = "Tables keep failing, while the others go on. `dsql-mirror status` names them and says why."
+    }
+    PausedTables = {
+      pattern = local.health, value = "$.paused_tables", statistic = "Minimum", threshold = 0, periods = 1
+      meaning = "Tables are paused. `dsql-mirror status` names them, and says how long the stream keeps their records."
+    }
     LagSeconds = {
       pattern = local.health, value = "$.lag_seconds", statistic = "Minimum", threshold = var.max_lag_seconds, periods = 2
       meaning = "The sink is far behind the stream. Records are lost once the lag passes the stream's retention."

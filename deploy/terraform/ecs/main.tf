@@ -25,6 +25,19 @@ resource "aws_s3_bucket" "state" {
   bucket_prefix = "${var.name}-state-"
 }
 
+resource "aws_s3_bucket_server_side_encryption_configuration" "state" {
+  count  = var.state_kms_key_arn == null ? 0 : 1
+  bucket = aws_s3_bucket.state.id
+  rule {
+    # Or each renewal of the lease would be a call to KMS.
+    bucket_key_enabled = true
+    apply_server_side_encryption_by_default {
+      sse_algorithm     = "aws:kms"
+      kms_master_key_id = var.state_kms_key_arn
+    }
+  }
+}
+
 resource "aws_s3_bucket_public_access_block" "state" {
   bucket                  = aws_s3_bucket.state.id
   block_public_acls       = true
@@ -115,7 +128,7 @@ resource "aws_ecs_service" "mirror" {
   cluster         = aws_ecs_cluster.this.id
   task_definition = aws_ecs_task_definition.mirror[each.key].arn
   launch_type     = "FARGATE"
-  desired_count   = each.value.standby ? 2 : 1
+  desired_count   = var.start ? (each.value.standby ? 2 : 1) : 0
   # The new task waits as a standby, and takes the lease when the old one stops.
   deployment_minimum_healthy_percent = 100
   deployment_maximum_percent         = 200

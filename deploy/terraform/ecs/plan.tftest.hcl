@@ -26,12 +26,39 @@ run "each_group_has_its_own_state_and_consumer" {
     error_message = "The state prefix and its grant differ."
   }
   assert {
-    condition     = strcontains(aws_iam_role_policy.group["rest"].policy, "/consumer/${local.environment.rest.DSQL_MIRROR__SOURCE__CONSUMER}:*")
-    error_message = "The consumer and its grant differ."
+    condition = alltrue([for ending in ["", ":*", ".check", ".check:*"] :
+      strcontains(aws_iam_role_policy.group["rest"].policy, "/consumer/${local.environment.rest.DSQL_MIRROR__SOURCE__CONSUMER}${ending}\"")
+    ])
+    error_message = "A consumer must be granted both by its name and by its full ARN."
   }
   assert {
     condition     = alltrue([for part in [":repository/dsql-mirror\"", ":secret:sink-AbCdEf\""] : strcontains(aws_iam_role_policy.execution.policy, part)])
     error_message = "ECS could not fetch the image or the secret."
+  }
+}
+
+run "customer_managed_keys_are_used_and_granted" {
+  command = plan
+  variables {
+    state_kms_key_arn   = "arn:aws:kms:us-east-1:111122223333:key/state"
+    secret_kms_key_arns = ["arn:aws:kms:us-east-1:111122223333:key/secrets"]
+  }
+  assert {
+    condition     = length(aws_s3_bucket_server_side_encryption_configuration.state) == 1 && strcontains(aws_iam_role_policy.group["rest"].policy, "key/state")
+    error_message = "The state bucket's key is not used, or not granted."
+  }
+  assert {
+    condition     = strcontains(aws_iam_role_policy.execution.policy, "key/secrets")
+    error_message = "ECS could not decrypt the secrets."
+  }
+}
+
+run "the_roles_can_be_made_before_any_task_runs" {
+  command = plan
+  variables { start = false }
+  assert {
+    condition     = aws_ecs_service.mirror["orders"].desired_count == 0 && length(aws_iam_role.task) == 2
+    error_message = "Expected roles and no tasks."
   }
 }
 

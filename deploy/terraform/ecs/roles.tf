@@ -27,7 +27,25 @@ locals {
     { Action = ["ssm:GetParameters"], Resource = [for arn in var.secrets : arn if split(":", arn)[2] == "ssm"] },
     # A reference may go on, after the secret's ARN, to name a JSON key.
     { Action = ["secretsmanager:GetSecretValue"], Resource = flatten([for arn in var.secrets : regexall("^arn:[^:]+:secretsmanager(?::[^:]+){4}", arn)]) },
+    { Action = ["kms:Decrypt"], Resource = var.secret_kms_key_arns },
   ]
+
+  consumers = { for name, group in local.groups : name => "${var.stream_arn}/consumer/${group.full_name}" }
+
+  group_grants = { for name, consumer in local.consumers : name => [
+    { Action = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject"], Resource = ["${aws_s3_bucket.state.arn}/${name}/*"] },
+    # Not narrowed to the prefix, or S3 answers 403 rather than 404 for a missing object.
+    { Action = ["s3:ListBucket"], Resource = [aws_s3_bucket.state.arn] },
+    { Action = ["kms:GenerateDataKey", "kms:Decrypt"], Resource = compact([var.state_kms_key_arn]) },
+    { Action = ["kinesis:RegisterStreamConsumer"], Resource = [var.stream_arn] },
+    # A call that names a consumer is judged without the timestamp that ends its ARN.
+    # NAME.check is the scratch consumer of `check --deep`.
+    {
+      Action   = ["kinesis:DescribeStreamConsumer", "kinesis:SubscribeToShard"]
+      Resource = [var.stream_arn, consumer, "${consumer}:*", "${consumer}.check", "${consumer}.check:*"]
+    },
+    { Action = ["kinesis:DeregisterStreamConsumer"], Resource = ["${consumer}.check:*"] },
+  ] }
 }
 
 resource "aws_iam_role" "execution" {
@@ -61,20 +79,7 @@ resource "aws_iam_role_policy" "group" {
   name     = "state-and-consumer"
   role     = aws_iam_role.task[each.key].id
   policy = jsonencode({
-    Version = "2012-10-17"
-    Statement = [
-      {
-        Effect   = "Allow"
-        Action   = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
-        Resource = ["${aws_s3_bucket.state.arn}/${each.key}/*"]
-      },
-      # Not narrowed to the prefix, or S3 answers 403 rather than 404 for a missing object.
-      { Effect = "Allow", Action = ["s3:ListBucket"], Resource = [aws_s3_bucket.state.arn] },
-      {
-        Effect   = "Allow"
-        Action   = ["kinesis:RegisterStreamConsumer", "kinesis:DescribeStreamConsumer", "kinesis:SubscribeToShard"]
-        Resource = [var.stream_arn, "${var.stream_arn}/consumer/${each.value.full_name}:*"]
-      },
-    ]
+    Version   = "2012-10-17"
+    Statement = [for grant in local.group_grants[each.key] : merge(grant, { Effect = "Allow" }) if length(grant.Resource) > 0]
   })
 }

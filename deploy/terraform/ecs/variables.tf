@@ -72,6 +72,24 @@ variable "secrets" {
   default     = {}
 }
 
+variable "secret_kms_key_arns" {
+  description = "The customer-managed keys of `secrets`, if they have any."
+  type        = list(string)
+  default     = []
+}
+
+variable "state_kms_key_arn" {
+  description = "A customer-managed key for the state bucket. The stream's and the sink's keys come with `policy`."
+  type        = string
+  default     = null
+}
+
+variable "start" {
+  description = "False creates everything but runs no task, so that the roles can first be granted access to the database."
+  type        = bool
+  default     = true
+}
+
 variable "vpc_id" {
   description = "The VPC of the subnets."
   type        = string

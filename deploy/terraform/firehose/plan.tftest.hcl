@@ -36,3 +36,16 @@ run "kinesis_merges_through_the_lambda" {
     error_message = "Expected a stream that updates and deletes, with a Lambda."
   }
 }
+
+run "keys_and_lake_formation_are_granted" {
+  command = plan
+  variables {
+    mode           = "append"
+    kms_key_arns   = ["arn:aws:kms:us-east-1:111122223333:key/lake"]
+    lake_formation = true
+  }
+  assert {
+    condition     = alltrue([for part in ["key/lake", "lakeformation:GetDataAccess"] : strcontains(aws_iam_role_policy.firehose.policy, part)])
+    error_message = "Firehose could not reach the tables."
+  }
+}

@@ -10,6 +10,9 @@ locals {
     },
     { Action = ["s3:GetBucketLocation", "s3:ListBucket", "s3:ListBucketMultipartUploads"], Resource = local.buckets },
     { Action = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"], Resource = formatlist("%s/*", local.buckets) },
+    { Action = ["kms:GenerateDataKey", "kms:Decrypt"], Resource = var.kms_key_arns },
+    # This action takes no resource; Lake Formation's own grants narrow it.
+    { Action = ["lakeformation:GetDataAccess"], Resource = var.lake_formation ? ["*"] : [] },
     { Action = ["logs:PutLogEvents"], Resource = [aws_cloudwatch_log_stream.delivery.arn] },
     {
       Action   = ["kinesis:DescribeStream", "kinesis:ListShards", "kinesis:GetShardIterator", "kinesis:GetRecords"]

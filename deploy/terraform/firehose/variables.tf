@@ -33,6 +33,18 @@ variable "warehouse_bucket" {
   type        = string
 }
 
+variable "kms_key_arns" {
+  description = "The customer-managed keys of the warehouse bucket and of the Kinesis stream, if they have any."
+  type        = list(string)
+  default     = []
+}
+
+variable "lake_formation" {
+  description = "Lake Formation governs the tables. Grant the role access to them there too."
+  type        = bool
+  default     = false
+}
+
 variable "transform" {
   description = "Read Kinesis through a Lambda, whose zip holds bootstrap, mirror.toml and schema.sql. Null: Direct PUT, from the mirror."
   type = object({

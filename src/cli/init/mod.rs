@@ -1,5 +1,5 @@
-//! `init`: writes a configuration and a schema file where there are none, and from them the
-//! files that AWS needs.
+//! `init`: writes a configuration where there is none, and then those files that it needs: a schema
+//! file, an IAM policy, and Firehose's tables.
 
 mod firehose;
 mod policy;
@@ -71,28 +71,36 @@ pub async fn run(args: Args, file: Option<&Path>) -> Result<()> {
     let config = text.as_ref().map_or_else(|| Config::load(Some(&file)), |text| Config::parse(text, &folder));
     let parts = Parts::new(config.context("`dsql-mirror init --help` lists the options")?)?;
 
-    let schema_file = match &parts.config.schema {
-        Some(SchemaConfig::File(path)) => path.clone(),
-        _ => folder.join("schema.sql"),
-    };
-    let schema = match &parts.database {
-        _ if schema_file.exists() => None,
-        Some(database) => Some(read_live(database).await?.iter().map(to_ddl).collect::<Vec<_>>().join("\n")),
-        None => Some(EXAMPLE_SCHEMA.into()),
-    };
+    let schema = new_schema_file(&parts).await?;
     text.iter().try_for_each(|text| write(&file, text))?;
-    schema.iter().try_for_each(|schema| write(&schema_file, schema))?;
+    schema.iter().try_for_each(|(path, text)| write(path, text))?;
     if text.is_some() && args.stream.is_none() {
         fs::create_dir_all(folder.join("stream"))?;
     }
-    write(&folder.join("iam-policy.json"), &format!("{:#}\n", policy::for_config(&parts.config)))?;
+    let cluster = parts.database.as_ref().and_then(|database| database.cluster.as_ref());
+    if let Some(policy) = policy::for_config(&parts.config, cluster) {
+        write(&folder.join("iam-policy.json"), &format!("{policy:#}\n"))?;
+    }
     if let SinkConfig::Firehose(sink) = &parts.config.sink {
-        let files = firehose::files(&parts.tables().await?, sink.mode);
+        let files = firehose::files(&parts.all_tables().await?, sink.mode);
         files.iter().try_for_each(|(name, text)| write(&folder.join("firehose").join(name), text))?;
     }
-    let is_example = schema.as_deref() == Some(EXAMPLE_SCHEMA);
+    let is_example = schema.is_some_and(|(_, text)| text == EXAMPLE_SCHEMA);
     let first = if is_example { "put your CREATE TABLE statements in schema.sql, then " } else { "" };
     Ok(print(format!("Next: {first}run `dsql-mirror check` and `dsql-mirror run`."))?)
+}
+
+/// Its path and text, if the settings name one that does not exist.
+async fn new_schema_file(parts: &Parts) -> Result<Option<(&Path, String)>> {
+    let path = match &parts.config.schema {
+        Some(SchemaConfig::File(path)) if !path.exists() => path,
+        _ => return Ok(None),
+    };
+    let text = match &parts.database {
+        Some(database) => read_live(database).await?.iter().map(to_ddl).collect::<Vec<_>>().join("\n"),
+        None => EXAMPLE_SCHEMA.into(),
+    };
+    Ok(Some((path, text)))
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {

@@ -11,7 +11,8 @@ pub fn render(args: &Args) -> String {
         Some(stream) => format!(
             "kind = \"kinesis\"\n{}{}start = \"earliest\"         # or \"latest\", or a time; used only without a checkpoint\n\
              # dsql_cluster = \"ID\"      # with dsql_stream: notice when DSQL's stream is IMPAIRED or FAILED\n\
-             # dsql_stream = \"ID\"\n",
+             # dsql_stream = \"ID\"\n\
+             # kms_key = \"ARN\"          # a customer-managed key, for the policy; also under [state] and [sink]\n",
             line("stream", Some(stream)),
             line("consumer", args.consumer.as_deref())
         ),

@@ -1,166 +1,165 @@
-//! Scans as the loop sees them. `planning` gives each its version, and `running` reads one table at
-//! a time into the open batch.
+//! Scans as the loop sees them. `planning` gives each its version, `running` reads one table at a time
+//! into the open batch, and `verifying` compares tables on a schedule.
+//!
+//! Only a table that is following is scanned. One that stops goes on from its cursor when it follows again.
 
 mod planning;
 mod running;
 mod verifying;
 mod watermarks;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use tokio::{sync::mpsc, time::Instant};
-use tokio_util::task::AbortOnDropHandle;
+use planning::{Plan, Planner};
+pub use running::Scanned;
+use running::{Ended, Runner};
+use verifying::Verifier;
 pub use verifying::settled;
-use verifying::verify_regularly;
-use watermarks::Watermarks;
 
-use super::{Pipeline, Until, session::Session};
+use super::{
+    Until,
+    context::Context,
+    progress::Progress,
+    table::{Roster, Table},
+};
 use crate::{
-    model::{Time, Version},
+    model::{TableId, TableName, Version},
     normalize::Normalizer,
-    scan::{Scanner, Step},
-    state::Budget,
-    store::{Load, Manifest},
+    platform::Pulse,
+    scan::Scanner,
 };
 
 pub struct Scans {
-    scanner: Scanner,
-    watermarks: Option<Watermarks>,
-    /// A version is needed that is newer than this moment.
-    asked_at: Option<Time>,
-    pub running: Option<Running>,
-    /// When each table's lookback is next due.
-    lookbacks: BTreeMap<usize, Instant>,
-    /// Lookbacks that are due and have their version.
-    ready: BTreeMap<usize, Version>,
-    /// The table whose scan last failed, and when.
-    failed: Option<(usize, Instant)>,
-    _verifying: Option<AbortOnDropHandle<()>>,
-}
-
-pub struct Running {
-    pub table: usize,
-    pub began: (Instant, u64),
-    pub estimate: Option<u64>,
-    steps: mpsc::Receiver<Step>,
-    task: AbortOnDropHandle<Result<()>>,
-}
-
-pub enum Scanned {
-    Step(Box<Step>),
-    End(Result<()>),
+    context: Arc<Context>,
+    planner: Planner,
+    runner: Runner,
+    verifier: Option<Verifier>,
 }
 
 impl Scans {
-    pub fn new(
-        pipeline: &Pipeline,
-        normalizer: &Arc<Normalizer>,
-        budget: Arc<Budget>,
-        mirror: &str,
-    ) -> Option<Self> {
-        let (database, config) = (pipeline.database.clone()?, pipeline.config.database.as_ref()?);
-        let (reader, rows_per_second) = (pipeline.sink.reader(), config.rows_per_second);
+    /// None without a database.
+    pub fn new(context: &Arc<Context>, normalizer: &Arc<Normalizer>) -> Option<Self> {
+        let config = context.config.database.as_ref()?;
         let scanner = Scanner {
-            database: database.clone(),
-            reader,
+            database: context.database.clone()?,
+            reader: context.abilities.reader.clone(),
             normalizer: normalizer.clone(),
-            budget,
-            rows_per_second,
+            budget: context.budget.clone(),
+            rows_per_second: config.rows_per_second,
+            pulse: Pulse::default(),
         };
-        let is_verb = matches!(pipeline.until, Until::Served { .. });
-        let with_lookback =
-            normalizer.tables().iter().enumerate().filter(|(_, table)| table.lookback.is_some() && !is_verb);
         let verify_every =
-            config.verify_every.filter(|_| pipeline.until == Until::Stopped && scanner.reader.is_some());
+            config.verify_every.filter(|_| context.until.is_service() && scanner.reader.is_some());
         Some(Self {
-            watermarks: config
-                .watermark_table
-                .as_ref()
-                .map(|_| Watermarks::start(pipeline, database, mirror.into())),
-            asked_at: None,
-            running: None,
-            lookbacks: with_lookback.map(|(table, _)| (table, Instant::now())).collect(),
-            ready: BTreeMap::new(),
-            failed: None,
-            _verifying: verify_every
-                .map(|every| verify_regularly(pipeline, scanner.clone(), every, config.settle)),
-            scanner,
+            context: context.clone(),
+            planner: Planner::new(context.clone(), &scanner, config.watermark_table.is_some()),
+            verifier: verify_every
+                .map(|every| Verifier::new(context.clone(), scanner.clone(), every, config.settle)),
+            runner: Runner::new(context.clone(), scanner),
         })
     }
 
+    /// Never resolves while no scan is running.
     pub async fn next(&mut self) -> Scanned {
-        let Some(running) = &mut self.running else { return std::future::pending().await };
-        match running.steps.recv().await {
-            Some(step) => Scanned::Step(Box::new(step)),
-            None => Scanned::End((&mut running.task).await.unwrap_or_else(|error| Err(error.into()))),
-        }
+        self.runner.next().await
     }
 
+    /// Returns the newest commit time among our own rows of the watermark table.
     pub fn note_markers(&mut self, rows: &[(String, Version)]) -> Option<Version> {
-        self.watermarks.as_mut()?.note(rows)
-    }
-}
-
-impl Session<'_> {
-    pub fn load_of(&self, table: usize) -> Load {
-        self.lease.manifest().table(&self.indexes[table].table.name).load.clone()
+        self.planner.note_markers(rows)
     }
 
     /// A verb scans only the tables that it named.
-    fn tables_to_scan(&self) -> Vec<usize> {
-        let is_ours = |table: &usize| match &self.pipeline.until {
-            Until::Served { tables, .. } => tables.contains(&self.indexes[*table].table.name.to_string()),
+    fn candidates<'r>(&self, roster: &'r Roster) -> Vec<&'r Table> {
+        let is_ours = |table: &&Table| match &self.context.until {
+            Until::Served { tables, .. } => tables.contains(&table.name().to_string()),
             _ => true,
         };
-        (0..self.indexes.len()).filter(is_ours).collect()
+        roster.iter().filter(|table| table.is_following()).filter(is_ours).collect()
     }
 
-    pub fn has_scans_left(&self) -> bool {
-        let Some(scans) = &self.scans else { return false };
-        let is_unfinished = |load: Load| {
-            load.is_busy()
-                || !load.loaded
-                || load.again_after.is_some_and(|after| self.progress.newest > after)
+    pub async fn tend(&mut self, roster: &Roster) -> Result<()> {
+        self.stop_unless_following(roster);
+        self.clear_troubles_of_those_left_alone(roster);
+        if let Some(verifier) = &mut self.verifier {
+            verifier.tend(roster).await;
+        }
+        self.planner.check_watermarks().await
+    }
+
+    /// A table that is paused or no longer mirrored gets no further attempt, whose success would clear them.
+    fn clear_troubles_of_those_left_alone(&self, roster: &Roster) {
+        let board = &self.context.board;
+        for family in ["scan", "verify"] {
+            for name in board.troubles_in(family) {
+                let table = roster.iter().find(|table| table.name().to_string() == name);
+                if table.is_none_or(|table| table.state().is_paused()) {
+                    board.set_trouble(&format!("{family}/{name}"), None);
+                }
+            }
+        }
+    }
+
+    /// The caller commits the open batch, and then passes the plan to [`Self::begin`].
+    pub fn plan(&mut self, roster: &Roster, progress: &Progress) -> Option<Plan> {
+        let plan = self.planner.plan(&self.candidates(roster), progress)?;
+        self.runner.stop_if(|running| plan.replaces_scan_of(running.id));
+        Some(plan)
+    }
+
+    pub async fn begin(&mut self, plan: Plan, roster: &Roster) -> Result<()> {
+        self.planner.begin(plan, roster).await
+    }
+
+    pub async fn start_next(&mut self, roster: &Roster, newest: Version) {
+        // A scan must compare against a table that has nothing left to remove.
+        let mut tables = self.candidates(roster);
+        tables.retain(|table| !table.has_rows_to_remove());
+        self.runner.start_next(tables, self.planner.ready_lookbacks(), newest).await;
+    }
+
+    /// For once its last rows have been committed, or passed over.
+    pub fn note_end(&mut self, ended: Ended, roster: &mut Roster) -> Result<()> {
+        let table = roster.get_mut(ended.table);
+        if ended.was_lookback && ended.outcome.is_ok() && table.is_following() {
+            self.planner.note_lookback(table);
+        }
+        self.runner.note_end(ended, table)
+    }
+
+    pub fn is_running(&self, table: TableId) -> bool {
+        self.runner.table().is_some_and(|running| running.id == table)
+    }
+
+    pub fn stop_unless_following(&mut self, roster: &Roster) {
+        self.runner.stop_if(|running| !roster.get(running.id).is_following());
+    }
+
+    pub fn stop_if_among(&mut self, names: &[String]) {
+        self.runner.stop_if(|running| names.contains(&running.name.to_string()));
+    }
+
+    /// Whether any table that is not paused has a scan to come.
+    pub fn has_work(&self, roster: &Roster, newest: Version) -> bool {
+        let is_unfinished = |table: &Table| {
+            let load = &self.context.lease.manifest().table(table.name()).load.clone();
+            let is_due_again = load.again_after.is_some_and(|after| newest > after);
+            load.is_busy() || !load.loaded || is_due_again || self.planner.has_lookback(table.id())
         };
-        let has_lookback_left = !scans.ready.is_empty() || !scans.lookbacks.is_empty();
-        scans.running.is_some()
-            || has_lookback_left
-            || (0..self.indexes.len()).any(|table| is_unfinished(self.load_of(table)))
+        self.runner.table().is_some()
+            || roster.iter().filter(|table| !table.state().is_paused()).any(is_unfinished)
     }
 
-    pub async fn want_full_scans(&mut self, tables: Vec<usize>, after: Version) -> Result<()> {
-        if let Some(scans) = &mut self.scans {
-            scans.asked_at = None;
-        }
-        let want = |manifest: &mut Manifest| {
-            tables
-                .into_iter()
-                .for_each(|table| manifest.table(&self.indexes[table].table.name).load.want_full_scan(after));
-        };
-        self.lease.update(want).await
+    /// The name of the table that is being scanned, and how far that has got.
+    pub fn describe(&self) -> Option<(String, String)> {
+        self.runner.describe()
     }
 
-    /// Stops the scan of a table that `matches`, and commits what it has read, so that its plan can change.
-    pub async fn interrupt_scans(&mut self, matches: impl Fn(&str) -> bool) -> Result<()> {
-        let Some(scans) = &mut self.scans else { return Ok(()) };
-        scans.asked_at = None;
-        scans.running.take_if(|running| matches(&self.indexes[running.table].table.name.to_string()));
-        self.commit().await
-    }
-
-    pub async fn tend_scans(&mut self) -> Result<()> {
-        let Some(scans) = &mut self.scans else { return Ok(()) };
-        if let Some(watermarks) = &mut scans.watermarks {
-            watermarks.check().await?;
-        }
-        if self.hold.as_ref().is_some_and(|hold| hold.is_recovering()) {
-            return Ok(());
-        }
-        self.want_first_loads();
-        if let Some(version) = self.version_if_needed() {
-            self.begin_scans(version).await?;
-        }
-        self.start_next_scan().await
+    /// What has had no answer for this long, and for which table.
+    pub fn silent_for(&self, limit: Duration) -> impl Iterator<Item = (&'static str, &TableName)> {
+        let scan = self.runner.silent_for(limit).map(|name| ("scan", name));
+        let verification = self.verifier.as_ref().and_then(|verifier| verifier.silent_for(limit));
+        scan.into_iter().chain(verification.map(|name| ("verification", name)))
     }
 }

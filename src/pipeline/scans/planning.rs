@@ -1,100 +1,165 @@
 //! Which tables need a scan, and the version at which each begins.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use tokio::time::Instant;
 
-use super::Watermarks;
+use super::watermarks::Watermarks;
 use crate::{
-    model::{Start, Version},
+    model::{TableId, Time, Version},
     observe::Trouble,
-    pipeline::{Pipeline, Until, session::Session},
-    store::{Manifest, Scan, Wanted},
+    pipeline::{
+        Until,
+        context::Context,
+        progress::Progress,
+        table::{Roster, Table},
+    },
+    scan::Scanner,
+    store::Wanted,
 };
 
 const LONG_WAIT: Duration = Duration::from_secs(120);
 
-impl Session<'_> {
-    pub(super) fn want_first_loads(&mut self) {
-        let tables = self.tables_to_scan();
-        let mut manifest = self.lease.manifest();
-        let start = manifest.checkpoint.start.and_then(Start::time).map_or(Version(0), Version::at);
+pub struct Planner {
+    context: Arc<Context>,
+    watermarks: Option<Watermarks>,
+    /// These scans need a version that is newer than this moment.
+    asked: Option<(Time, BTreeMap<TableId, Wanted>)>,
+    /// When each table's lookback is next due.
+    lookbacks: BTreeMap<TableId, Instant>,
+    /// Lookbacks that are due and have their version.
+    ready: BTreeMap<TableId, Version>,
+}
+
+/// Scans that have their version.
+pub struct Plan {
+    version: Version,
+    wanted: BTreeMap<TableId, Wanted>,
+    lookbacks: Vec<TableId>,
+}
+
+impl Plan {
+    pub fn replaces_scan_of(&self, table: TableId) -> bool {
+        self.wanted.contains_key(&table)
+    }
+}
+
+impl Planner {
+    pub fn new(context: Arc<Context>, scanner: &Scanner, has_watermark_table: bool) -> Self {
+        let is_verb = matches!(context.until, Until::Served { .. });
+        let with_lookback =
+            scanner.normalizer.tables().iter().filter(|table| table.lookback.is_some() && !is_verb);
+        let watermarks = has_watermark_table.then(|| {
+            let database = scanner.database.clone();
+            let mirror = context.writer.mirror.clone();
+            let write = move |kind, data: String| {
+                let database = database.clone();
+                let mirror = mirror.clone();
+                async move { database.mark(&mirror, kind, &data).await }
+            };
+            let worker = context.lease.manifest().writer.clone();
+            Watermarks::start(worker, context.clock.clone(), context.board.clone(), write)
+        });
+        let lookbacks = with_lookback.map(|table| (table.id, Instant::now())).collect();
+        Self { context, watermarks, asked: None, lookbacks, ready: BTreeMap::new() }
+    }
+
+    pub fn note_markers(&mut self, rows: &[(String, Version)]) -> Option<Version> {
+        self.watermarks.as_mut()?.note(rows)
+    }
+
+    /// Fails if the watermark table can never be written.
+    pub async fn check_watermarks(&mut self) -> Result<()> {
+        if let Some(watermarks) = &mut self.watermarks { watermarks.check().await } else { Ok(()) }
+    }
+
+    /// None until some of `tables` need a scan, and the stream has given a version for it.
+    pub fn plan(&mut self, tables: &[&Table], progress: &Progress) -> Option<Plan> {
+        let Context { lease, until, .. } = &*self.context;
+        let mut wanted = BTreeMap::new();
+        let mut lookbacks = Vec::new();
         for table in tables {
-            let load = &mut manifest.table(&self.indexes[table].table.name).load;
-            let is_first = !load.loaded && !matches!(self.pipeline.until, Until::Served { .. });
-            let again = load.again_after.filter(|after| self.progress.newest > *after);
-            if let Some(after) = again.or(is_first.then_some(start)).filter(|_| !load.is_busy()) {
-                load.want_full_scan(after);
-                self.scans.iter_mut().for_each(|scans| scans.asked_at = None);
-            }
-            // Whatever asked for it, a first load stands in for all that came before the start.
-            if let Some(wanted) = load.wanted.as_mut().filter(|_| !load.loaded) {
-                wanted.after = wanted.after.max(start);
+            lease.change().want_due_scan(
+                table.name(),
+                !matches!(until, Until::Served { .. }),
+                progress.newest(),
+            );
+            wanted.extend(
+                lease.manifest().table(table.name()).load.wanted.clone().map(|scan| (table.id(), scan)),
+            );
+            if self.lookbacks.get(&table.id()).is_some_and(|due| *due <= Instant::now()) {
+                lookbacks.push(table.id());
             }
         }
+        if wanted.is_empty() && lookbacks.is_empty() {
+            self.asked = None;
+            self.context.board.set_trouble("marker", None);
+            return None;
+        }
+        let version = self.version_for(&wanted, progress)?;
+        self.asked = None;
+        Some(Plan { version, wanted, lookbacks })
     }
 
     /// A commit time seen on the stream that is as new as everything committed before it was asked for.
-    pub(super) fn version_if_needed(&mut self) -> Option<Version> {
-        let is_wanted = self.tables_to_scan().into_iter().any(|table| self.load_of(table).wanted.is_some());
-        let (scans, Pipeline { clock, board, .. }) = (self.scans.as_mut()?, &self.pipeline);
-        if !is_wanted && scans.lookbacks.values().all(|due| *due > Instant::now()) {
-            return None;
-        }
-        let asked_at = *scans.asked_at.get_or_insert_with(|| {
-            scans.watermarks.iter().for_each(Watermarks::write_now);
-            clock.now()
-        });
-        let is_caught_up = self.progress.caught_up_at() >= Some(asked_at);
-        let version = match &scans.watermarks {
+    fn version_for(&mut self, wanted: &BTreeMap<TableId, Wanted>, progress: &Progress) -> Option<Version> {
+        let Context { clock, board, .. } = &*self.context;
+        self.asked.take_if(|(_, asked)| wanted.iter().any(|(id, scan)| asked.get(id) != Some(scan)));
+        let ask = || (self.watermarks.as_ref().map_or_else(|| clock.now(), Watermarks::ask), wanted.clone());
+        let &mut (asked_at, _) = self.asked.get_or_insert_with(ask);
+        let is_caught_up = progress.caught_up_at().is_some_and(|at| at >= asked_at);
+        let version = match &self.watermarks {
             Some(watermarks) => {
-                watermarks.written_since(asked_at).map(|marker| marker.max(self.progress.newest))
+                watermarks.written_since(asked_at).map(|marker| marker.max(progress.newest()))
             }
-            None => is_caught_up.then_some(self.progress.newest),
+            None => is_caught_up.then_some(progress.newest()),
         };
         let is_overdue = version.is_none() && is_caught_up && clock.since(asked_at) > LONG_WAIT;
-        let remedy =
-            "Check that the DSQL stream is ACTIVE and feeds this source, or unset database.watermark_table.";
-        board.set_trouble(
-            "marker",
-            is_overdue.then(|| {
-                Trouble::error("a row written to the watermark table has not come back on the stream", remedy)
-            }),
+        let trouble = Trouble::error(
+            "a row written to the watermark table has not come back on the stream",
+            "Check that the DSQL stream is ACTIVE and feeds this source, or unset database.watermark_table.",
         );
+        board.set_trouble("marker", is_overdue.then_some(trouble));
         version
     }
 
-    pub(super) async fn begin_scans(&mut self, version: Version) -> Result<()> {
-        let wanted =
-            self.tables_to_scan().into_iter().filter_map(|table| Some((table, self.load_of(table).wanted?)));
-        let wanted: Vec<(usize, Wanted)> = wanted.collect();
-        let names: Vec<_> =
-            wanted.iter().map(|(table, _)| self.indexes[*table].table.name.to_string()).collect();
-        self.interrupt_scans(|name| names.iter().any(|wanted| wanted == name)).await?;
-        // Firehose cannot be read back, so its scans set no floor and delete nothing.
-        let is_readable = self.pipeline.sink.reader().is_some();
-        let begin = |manifest: &mut Manifest| {
-            for (table, wanted) in wanted {
-                let state = manifest.table(&self.indexes[table].table.name);
-                // That commit may have found more to repair, which needs a newer version.
-                if state.load.wanted.take_if(|now| *now == wanted).is_none() {
-                    continue;
-                }
-                if wanted.from.is_none() {
-                    state.floor = state.floor.max(is_readable.then_some(version));
-                    state.load.again_after = (version <= wanted.after).then_some(wanted.after);
-                }
-                let is_first = self.indexes[table].rows == 0;
-                state.load.running =
-                    Some(Scan { version, from: wanted.from, is_first, cursor: None, rows: 0 });
-            }
-        };
-        self.lease.update(begin).await?;
-        if let Some(scans) = &mut self.scans {
-            let due = scans.lookbacks.extract_if(.., |_, due| *due <= Instant::now());
-            scans.ready.extend(due.map(|(table, _)| (table, version)));
+    pub async fn begin(&mut self, Plan { version, wanted, lookbacks }: Plan, roster: &Roster) -> Result<()> {
+        let Context { lease, abilities, .. } = &*self.context;
+        for (id, wanted) in wanted {
+            let table = roster.get(id);
+            let Some(index) = table.index().filter(|_| table.is_following()) else { continue };
+            // Firehose cannot be read back, so its scans set no floor and delete nothing.
+            lease.change().begin_scan(
+                table.name(),
+                wanted,
+                version,
+                abilities.is_readable(),
+                index.rows == 0,
+            );
+        }
+        lease.write().await?;
+        for id in lookbacks {
+            self.lookbacks.remove(&id);
+            self.ready.insert(id, version);
         }
         Ok(())
+    }
+
+    pub fn ready_lookbacks(&self) -> &BTreeMap<TableId, Version> {
+        &self.ready
+    }
+
+    pub fn has_lookback(&self, table: TableId) -> bool {
+        self.ready.contains_key(&table) || self.lookbacks.contains_key(&table)
+    }
+
+    /// Its lookback is done. Only the service makes another.
+    pub fn note_lookback(&mut self, table: &Table) {
+        self.ready.remove(&table.id());
+        let lookback = table.schema().and_then(|schema| schema.lookback.as_ref());
+        if let Some(lookback) = lookback.filter(|_| self.context.until.is_service()) {
+            self.lookbacks.insert(table.id(), Instant::now() + lookback.every);
+        }
     }
 }

@@ -1,57 +1,134 @@
 //! `verify` on a schedule, and the wait that tells a late change from a lost one.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::FutureExt;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{model::Clock, observe::Trouble, pipeline::Pipeline, scan::Scanner, store::Store};
+use crate::{
+    model::{Clock, TableId, TableName},
+    observe::Trouble,
+    pipeline::{
+        context::Context,
+        table::{Roster, Table},
+    },
+    platform::Pulse,
+    scan::Scanner,
+    store::Store,
+};
 
-pub fn verify_regularly(
-    pipeline: &Pipeline,
+const REST_AFTER_FAILURE: Duration = Duration::from_secs(60);
+
+/// The manifest says when each table was last verified, so a restart does not put it off.
+pub struct Verifier {
+    context: Arc<Context>,
     scanner: Scanner,
     every: Duration,
     settle: Duration,
-) -> AbortOnDropHandle<()> {
-    let (store, clock, board) = (pipeline.store.clone(), pipeline.clock.clone(), pipeline.board.clone());
-    AbortOnDropHandle::new(tokio::spawn(async move {
-        let wait = || settled(store.clone(), clock.clone(), settle).boxed();
-        loop {
-            sleep(every).await;
-            for (table, schema) in scanner.normalizer.tables().iter().enumerate() {
-                let name = schema.name.to_string();
-                if board.status().tables.iter().any(|table| table.name == name && !table.complete) {
-                    continue;
-                }
-                match scanner
-                    .verify(table, &wait, &mut |_, _| Ok(()))
-                    .await
-                    .map(|verdict| verdict.differences())
-                {
-                    Ok(wrong) => {
-                        let trouble = Trouble::error(
-                            format!("{wrong} rows of {name} differ from the source"),
-                            format!("dsql-mirror verify --repair {name}"),
-                        );
-                        board.set_trouble(&format!("verify/{name}"), (wrong > 0).then_some(trouble));
-                        board.metrics.verify_differences.with_label_values(&[&name]).set(wrong as f64);
-                    }
-                    Err(error) => tracing::warn!("cannot verify {name}: {error:#}"),
-                }
+    running: Option<Running>,
+    /// When each table's last attempt failed.
+    failed: BTreeMap<TableId, Instant>,
+}
+
+struct Running {
+    table: TableName,
+    pulse: Pulse,
+    /// Gives the number of wrong rows.
+    task: AbortOnDropHandle<Result<u64>>,
+}
+
+impl Verifier {
+    pub fn new(context: Arc<Context>, scanner: Scanner, every: Duration, settle: Duration) -> Self {
+        Self { context, scanner, every, settle, running: None, failed: BTreeMap::new() }
+    }
+
+    pub async fn tend(&mut self, roster: &Roster) {
+        // Its differences would only be what it has yet to get.
+        let is_overtaken =
+            self.running.as_ref().is_some_and(|running| !self.is_at_rest(roster.get(running.table.id())));
+        self.running.take_if(|_| is_overtaken);
+        if let Some(Running { table, task, .. }) = self.running.take_if(|running| running.task.is_finished())
+        {
+            self.note_end(&table, task.await.unwrap_or_else(|error| Err(error.into())));
+        }
+        if self.running.is_none() {
+            self.running = self.most_overdue(roster).map(|table| self.start(table));
+        }
+    }
+
+    fn is_at_rest(&self, table: &Table) -> bool {
+        let load = self.context.lease.manifest().table(table.name()).load.clone();
+        table.is_following() && load.loaded && !load.is_busy()
+    }
+
+    fn most_overdue<'r>(&self, roster: &'r Roster) -> Option<&'r Table> {
+        let Context { lease, clock, .. } = &*self.context;
+        let rest = REST_AFTER_FAILURE.min(self.every);
+        let mut due = Vec::new();
+        for table in roster.iter().filter(|table| self.is_at_rest(table)) {
+            let verified_at = lease.manifest().table(table.name()).verified_at;
+            let is_resting = self.failed.get(&table.id()).is_some_and(|at| at.elapsed() < rest);
+            match verified_at {
+                None => lease.change().note_verified(table.name(), clock.now(), None),
+                Some(at) if clock.since(at) >= self.every && !is_resting => due.push((at, table)),
+                Some(_) => {}
             }
         }
-    }))
+        due.into_iter().min_by_key(|(at, _)| *at).map(|(_, table)| table)
+    }
+
+    fn start(&self, table: &Table) -> Running {
+        let pulse = Pulse::default();
+        let scanner = Scanner { pulse: pulse.clone(), ..self.scanner.clone() };
+        let context = self.context.clone();
+        let settle = self.settle;
+        let id = table.id();
+        let task = tokio::spawn(async move {
+            let wait = || {
+                settled(context.lease.store.clone(), context.clock.clone(), settle, scanner.pulse.clone())
+                    .boxed()
+            };
+            Ok(scanner.verify(id, &wait, &mut |_, _| Ok(())).await?.differences())
+        });
+        Running { table: table.name().clone(), pulse, task: AbortOnDropHandle::new(task) }
+    }
+
+    fn note_end(&mut self, table: &TableName, outcome: Result<u64>) {
+        let Context { lease, clock, board, .. } = &*self.context;
+        let trouble = match outcome {
+            Ok(wrong) => {
+                lease.change().note_verified(table, clock.now(), Some(wrong));
+                None
+            }
+            Err(error) => {
+                self.failed.insert(table.id(), Instant::now());
+                let remedy = format!(
+                    "It is tried again by itself. `dsql-mirror verify {}` tries it now.",
+                    table.as_argument()
+                );
+                Some(Trouble::error(format!("cannot verify {table}: {error:#}"), remedy))
+            }
+        };
+        board.set_trouble(&format!("verify/{table}"), trouble);
+    }
+
+    pub fn silent_for(&self, limit: Duration) -> Option<&TableName> {
+        self.running.as_ref().filter(|running| running.pulse.silence() >= limit).map(|running| &running.table)
+    }
 }
 
 /// Waits until the sink holds all that reaches the stream within `settle` from now. With no
 /// worker running nothing more will come, so there is nothing to wait for.
-pub async fn settled(store: Store, clock: Clock, settle: Duration) -> Result<()> {
+pub async fn settled(store: Store, clock: Clock, settle: Duration, pulse: Pulse) -> Result<()> {
     let wanted = clock.now() + settle;
     loop {
+        pulse.beat();
         match store.manifest().await? {
-            Some(manifest) if manifest.checkpoint.read_to >= Some(wanted) => return Ok(()),
+            Some(manifest) if manifest.main.checkpoint.read_to.is_some_and(|at| at >= wanted) => {
+                return Ok(());
+            }
             Some(manifest) if store.is_attended(&manifest, &clock) => {}
             _ => return Ok(()),
         }

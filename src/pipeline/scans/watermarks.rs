@@ -8,16 +8,16 @@ use tokio::{sync::Notify, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    model::{Stop, Time, Version},
-    observe::Trouble,
-    pipeline::Pipeline,
-    scan::SourceDatabase,
+    model::{Clock, Stop, Time, Version},
+    observe::{Board, Trouble},
+    platform::{back_off, backoff},
 };
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(30);
 
 pub struct Watermarks {
     worker: String,
+    clock: Clock,
     wake: Arc<Notify>,
     /// When the last of our rows to come back was written, and its commit time.
     seen: Option<(Time, Version)>,
@@ -26,36 +26,45 @@ pub struct Watermarks {
 }
 
 impl Watermarks {
-    pub fn start(pipeline: &Pipeline, database: Arc<dyn SourceDatabase>, mirror: String) -> Self {
-        let (worker, wake) = (pipeline.candidate.id.clone(), Arc::new(Notify::new()));
-        let (clock, board, author, woken) =
-            (pipeline.clock.clone(), pipeline.board.clone(), worker.clone(), wake.clone());
+    /// `write` is given a row's type and data.
+    pub fn start<F: Future<Output = Result<()>> + Send>(
+        worker: String,
+        clock: Clock,
+        board: Arc<Board>,
+        write: impl Fn(&'static str, String) -> F + Send + 'static,
+    ) -> Self {
+        let wake = Arc::new(Notify::new());
+        let (author, woken, authors_clock) = (worker.clone(), wake.clone(), clock.clone());
         let writing = tokio::spawn(async move {
-            let mut kind = "heartbeat";
+            let (mut kind, mut delays) = ("heartbeat", backoff());
             loop {
-                let data = format!("{author} {}", clock.now().to_rfc3339());
-                let trouble = match database.mark(&mirror, kind, &data).await {
+                let data = format!("{author} {}", authors_clock.now().to_rfc3339());
+                match write(kind, data).await {
+                    Ok(()) => board.set_trouble("watermarks", None),
                     Err(error) if Stop::of(&error).is_some() => return error,
-                    outcome => {
-                        outcome.err().map(|error| format!("cannot write to the watermark table: {error:#}"))
+                    Err(error) => {
+                        let message = format!("cannot write to the watermark table: {error:#}");
+                        let trouble = Trouble::warning(message, "Scans wait until it can be written.");
+                        board.set_trouble("watermarks", Some(trouble));
+                        // A scan may be waiting for this very row.
+                        back_off(&mut delays).await;
+                        continue;
                     }
-                };
-                board.set_trouble(
-                    "watermarks",
-                    trouble.map(|text| Trouble::warning(text, "Scans wait until it can be written.")),
-                );
-                kind = if timeout(HEARTBEAT_EVERY, woken.notified()).await.is_ok() {
-                    "marker"
-                } else {
-                    "heartbeat"
-                };
+                }
+                delays = backoff();
+                let is_asked_for = timeout(HEARTBEAT_EVERY, woken.notified()).await.is_ok();
+                kind = if is_asked_for { "marker" } else { "heartbeat" };
             }
         });
-        Self { worker, wake, seen: None, writing: AbortOnDropHandle::new(writing) }
+        Self { worker, clock, wake, seen: None, writing: AbortOnDropHandle::new(writing) }
     }
 
-    pub fn write_now(&self) {
+    /// Has a marker written. Returns a time for [`Self::written_since`].
+    pub fn ask(&self) -> Time {
+        // In this order, or the marker could be dated before it was asked for, and not count.
+        let now = self.clock.now();
         self.wake.notify_one();
+        now
     }
 
     /// Returns the newest commit time among those of the rows that are ours.
@@ -74,5 +83,31 @@ impl Watermarks {
 
     pub async fn check(&mut self) -> Result<()> {
         if self.writing.is_finished() { Err((&mut self.writing).await?) } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_marker_counts_however_quickly_it_is_written() {
+        // The asker is always slower to read the clock than the writer.
+        let (asker, system) = (thread::current().id(), Clock::system());
+        let clock = Clock::new(move || {
+            if thread::current().id() == asker {
+                thread::sleep(Duration::from_millis(200));
+            }
+            system.now()
+        });
+        let (table, mut rows) = tokio::sync::mpsc::unbounded_channel();
+        let write = move |_, data| std::future::ready(table.send(data).map_err(Into::into));
+        let mut watermarks = Watermarks::start("w".into(), clock.clone(), Board::new(clock), write);
+        rows.recv().await.expect("a heartbeat comes first");
+        let asked_at = watermarks.ask();
+        watermarks.note(&[(rows.recv().await.unwrap(), Version(7))]);
+        assert_eq!(watermarks.written_since(asked_at), Some(Version(7)));
     }
 }

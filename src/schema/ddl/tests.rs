@@ -13,7 +13,7 @@ fn shapes(script: &str) -> Vec<String> {
 }
 
 #[test]
-fn b6_a_migration_history_gives_every_table_with_its_key() {
+fn a_migration_history_gives_every_table_with_its_key() {
     let script = r#"
         -- CreateTable; it's generated
         BEGIN;

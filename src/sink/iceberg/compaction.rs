@@ -16,14 +16,10 @@ use super::{
     inventory::{Data, FileId},
     policy::{self, Candidate},
     read,
-    table::Table,
+    table::{Failure, Table},
     write::{self, Destination, Partition},
 };
-use crate::{
-    platform::cpu,
-    sink::Writer,
-    state::{LiveRows, TableIndex},
-};
+use crate::{sink::Writer, state::Moves};
 
 /// Commits wait while the index follows the rows that were moved, so few move at once.
 const MAX_ROWS: u64 = 2 << 20;
@@ -90,9 +86,8 @@ impl Table {
         &mut self,
         outputs: Vec<Rewritten>,
         began: i64,
-        index: &mut TableIndex,
         writer: &Writer,
-    ) -> Result<()> {
+    ) -> Result<Moves, Failure> {
         let mut draft = self.draft(writer);
         let (mut dead, mut added) = (BTreeMap::new(), Vec::new());
         for Rewritten { inputs, file } in outputs {
@@ -118,16 +113,11 @@ impl Table {
         draft.replace(changed);
         // After a failure the table is opened again. Its new claim rules out a late landing, before a
         // sweep takes the outputs for garbage.
-        index.is_current = false;
-        self.publish(draft, Operation::Replace, self.builder(), writer).await?;
+        let published = self.publish(draft, Operation::Replace, self.builder(), writer).await;
+        published.map_err(|failure| Failure::Stale(failure.into_error()))?;
         // Reading the keys back costs less than the memory to keep them would.
         let moved = added.into_iter().filter_map(|id| Some((id, self.inventory.data.get(&id)?.clone())));
-        let mut groups = self.keys_of(moved.collect(), writer.seed, 2);
-        while let Some(group) = groups.try_next().await? {
-            cpu::in_place(|| index.keys.put_all(group.iter().flat_map(LiveRows::pairs)))?;
-        }
-        index.is_current = true;
-        Ok(())
+        Ok(Moves { rows: self.keys_of(moved.collect(), writer.seed, 2), vacated: None })
     }
 }
 

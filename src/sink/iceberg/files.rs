@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::{CredentialProvider, ObjectStore, ObjectStoreExt, aws::AwsCredential, path::Path};
 
-use super::catalog::Loaded;
+use super::{catalog::Loaded, warehouse::Warehouse};
 use crate::{
     model::{Epoch, Stop},
     platform::{aws::Aws, objects},
@@ -21,16 +21,20 @@ use crate::{
 pub struct Files {
     pub store: Arc<dyn ObjectStore>,
     bucket: Option<String>,
+    warehouse: Option<Warehouse>,
     vended: Arc<Vended>,
 }
 
 impl Files {
-    pub fn local() -> Self {
-        Self { store: Arc::new(objects::local()), bucket: None, vended: Arc::default() }
+    pub fn local(warehouse: Option<Warehouse>) -> Self {
+        Self { store: Arc::new(objects::local()), bucket: None, warehouse, vended: Arc::default() }
     }
 
     pub async fn of(table: &Loaded, aws: &Aws) -> Result<Self> {
-        let Some(bucket) = split(table.metadata.location())?.0 else { return Ok(Self::local()) };
+        let Some(bucket) = split(table.metadata.location())?.0 else {
+            let files = Self::local(table.warehouse.clone());
+            return files.path(table.metadata.location()).map(|_| files);
+        };
         let setting = |key: &str| table.storage.get(key).map(String::as_str);
         let region = match setting("s3.region").or(setting("client.region")) {
             Some(region) => region.to_owned(),
@@ -40,7 +44,7 @@ impl Files {
         let store = objects::bucket(bucket, &region, setting("s3.endpoint"))
             .with_credentials(vended.clone())
             .build()?;
-        let files = Self { store: Arc::new(store), bucket: Some(bucket.into()), vended };
+        let files = Self { store: Arc::new(store), bucket: Some(bucket.into()), warehouse: None, vended };
         files.renew(&table.storage);
         Ok(files)
     }
@@ -55,7 +59,13 @@ impl Files {
 
     pub fn path(&self, location: &str) -> Result<Path> {
         match split(location)? {
-            (bucket, path) if bucket == self.bucket.as_deref() => Ok(Path::parse(path)?),
+            (bucket, path) if bucket == self.bucket.as_deref() => {
+                let path = Path::parse(path)?;
+                if let Some(warehouse) = &self.warehouse {
+                    warehouse.admit(format!("/{path}").as_ref())?;
+                }
+                Ok(path)
+            }
             _ => bail!(Stop::Failed(format!(
                 "{location} is outside its table's bucket, which is not supported"
             ))),
@@ -67,6 +77,14 @@ impl Files {
         async { self.store.get(&path).await?.bytes().await }
             .await
             .map_err(|error| anyhow!("cannot read {location}: {error}"))
+    }
+
+    pub async fn exists(&self, location: &str) -> Result<bool> {
+        match self.store.head(&self.path(location)?).await {
+            Ok(_) => Ok(true),
+            Err(object_store::Error::NotFound { .. }) => Ok(false),
+            Err(error) => bail!("cannot read {location}: {error}"),
+        }
     }
 
     pub async fn put(&self, location: &str, bytes: Bytes) -> Result<()> {

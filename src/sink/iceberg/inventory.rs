@@ -1,7 +1,7 @@
 //! The files of one snapshot, and which rows of each are deleted.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -83,12 +83,20 @@ impl Inventory {
         id
     }
 
-    /// Files that are also in `previous` keep their ids.
-    pub async fn load(files: &Files, metadata: &TableMetadata, previous: &Self) -> Result<Self> {
-        let Some(snapshot) = metadata.current_snapshot() else { return Ok(Self::default()) };
+    /// Files that are also in `previous` keep their ids. Those in `without` are left out.
+    pub async fn load(
+        files: &Files,
+        metadata: &TableMetadata,
+        previous: &Self,
+        without: &BTreeSet<String>,
+    ) -> Result<Self> {
+        let snapshot =
+            metadata.current_snapshot().filter(|snapshot| !without.contains(snapshot.manifest_list()));
+        let Some(snapshot) = snapshot else { return Ok(Self::default()) };
         let reads: Vec<_> = manifest_list(files, metadata, snapshot)
             .await?
             .into_iter()
+            .filter(|file| !without.contains(&file.manifest_path))
             .map(|file| manifest(files, file))
             .collect();
         let manifests: Vec<_> =
@@ -97,6 +105,7 @@ impl Inventory {
         for entry in manifests.iter().flat_map(|manifest| &manifest.entries) {
             let (file, path) = (&entry.file, entry.file.file_path());
             match (file.content_type(), file.file_format()) {
+                _ if without.contains(path) => {}
                 (DataContentType::Data, DataFileFormat::Parquet) if file.record_count() < u32::MAX.into() => {
                     data.insert(path, Data::new(entry.clone()));
                 }
@@ -135,6 +144,14 @@ impl Inventory {
             }
         }
         Ok(Self { manifests, ..inventory })
+    }
+
+    /// Of its manifests, data files and delete files.
+    pub fn locations(&self) -> impl Iterator<Item = &str> {
+        self.manifests.iter().flat_map(|manifest| {
+            let listed = manifest.entries.iter().map(|entry| entry.file.file_path());
+            listed.chain([manifest.file.manifest_path.as_str()])
+        })
     }
 
     pub async fn has_files(files: &Files, metadata: &TableMetadata) -> Result<bool> {

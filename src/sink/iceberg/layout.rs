@@ -179,12 +179,7 @@ pub fn evolve(
         .map(|f| (f.source_id, f.transform))
         .eq(now.fields().iter().map(|f| (f.source_id, f.transform)));
     if !table.partition_by.is_empty() && !same {
-        // Left without ids, the fields get ones that no earlier spec has used for something else.
-        let fields =
-            wanted.fields().iter().map(|field| UnboundPartitionField { field_id: None, ..field.clone() });
-        builder = builder.add_default_partition_spec(
-            UnboundPartitionSpec::builder().add_partition_fields(fields)?.build(),
-        )?;
+        builder = builder.add_default_partition_spec(numbered(&wanted, metadata)?)?;
     }
     let key = key.iter().map(i32::to_string).collect::<Vec<_>>().join(",");
     let properties = [(OWNER, mirror.to_owned()), (KEY, key), (FORMAT, THIS_FORMAT.to_string())];
@@ -194,8 +189,32 @@ pub fn evolve(
         .set_properties(changed.map(|(key, value)| (key.to_owned(), value)).collect::<HashMap<_, _>>())?)
 }
 
+/// Gives each field the id that it had in an earlier spec, or a new one. A Java server would
+/// otherwise number them from 1000 again.
+fn numbered(spec: &UnboundPartitionSpec, metadata: &TableMetadata) -> Result<UnboundPartitionSpec> {
+    let known: Vec<_> = metadata.partition_specs_iter().flat_map(|spec| spec.fields()).collect();
+    let mut last_id = known.iter().map(|field| field.field_id).fold(metadata.last_partition_id(), i32::max);
+    let mut fields: Vec<UnboundPartitionField> = Vec::new();
+    for field in spec.fields() {
+        let same =
+            known.iter().find(|old| (old.source_id, old.transform) == (field.source_id, field.transform));
+        // Such a server may already have given one id to two fields.
+        let is_free = |id: &i32| fields.iter().all(|other| other.field_id != Some(*id));
+        let id = same.map(|old| old.field_id).filter(is_free).unwrap_or_else(|| {
+            last_id += 1;
+            last_id
+        });
+        fields.push(UnboundPartitionField { field_id: Some(id), ..field.clone() });
+    }
+    Ok(UnboundPartitionSpec::builder().add_partition_fields(fields)?.build())
+}
+
 fn refusal(table: &TableSchema, why: &str) -> Stop {
     Stop::Usage(format!("sink table {} {why}. {}", table.target, table.new_target_advice()))
+}
+
+pub fn has_owner(loaded: &Loaded) -> bool {
+    loaded.metadata.properties().contains_key(OWNER)
 }
 
 fn existing(table: &TableSchema, metadata: &TableMetadata, has_rows: bool) -> Result<Existing> {

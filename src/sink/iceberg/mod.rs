@@ -1,5 +1,7 @@
 //! Apache Iceberg v2 tables, changed by position deletes so that a commit costs what its batch does.
 
+#![allow(clippy::disallowed_methods, reason = "an adapter: it names files and snapshots, and signs requests")]
+
 mod catalog;
 mod compaction;
 mod deletes;
@@ -7,18 +9,21 @@ mod expiry;
 mod files;
 mod inventory;
 mod layout;
+mod losses;
 mod partition;
 mod policy;
 mod read;
+mod rehearsal;
 mod snapshot;
 mod statistics;
 mod table;
 mod upkeep;
+mod warehouse;
 mod write;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Result, anyhow};
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use catalog::Catalog;
@@ -30,25 +35,28 @@ use futures::{
 use inventory::Inventory;
 use layout::Layout;
 use table::Table;
-use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Reader, Sink, Writer};
+use super::{
+    Abilities, Cuts, Outcome, Pace, Reader, STEP_LIMIT, Sink, Upkept, Writer, commit_limit,
+    open_tables::OpenTables,
+};
 use crate::{
-    config::{CatalogConfig, Flavor, IcebergConfig},
-    model::{Clock, Stop, TableName, TableSchema, Version},
+    config::IcebergConfig,
+    model::{Clock, TableId, TableSchema, Version},
     platform::aws::Aws,
-    state::{Merge, TableIndex},
+    state::{Found, Merge},
 };
 
 pub use layout::check_partitioning;
+pub use upkeep::KeepsSnapshots;
 
 /// Tables worked on at once; each spends most of its time waiting for storage.
 const TABLES_AT_ONCE: usize = 16;
 
 pub struct Iceberg {
     context: Arc<Context>,
-    /// By source name.
-    tables: BTreeMap<TableName, Table>,
+    tables: OpenTables<Table>,
 }
 
 /// What all tables share.
@@ -58,101 +66,120 @@ struct Context {
     aws: Aws,
     clock: Clock,
     /// S3 Tables expires snapshots and removes files itself, and lets nobody else list or delete.
-    cleans_up: bool,
-
+    is_s3_tables: bool,
     row_group_bytes: usize,
-    /// One background job runs at a time, so that commits keep a core.
-    background: Semaphore,
+    /// One background job runs at a time, so that commits keep a core. Each is a task of its own.
+    #[expect(clippy::disallowed_types)]
+    background: tokio::sync::Semaphore,
 }
 
 impl Iceberg {
-    pub async fn new(config: &IcebergConfig, row_group_bytes: usize, clock: Clock) -> Result<Self> {
-        if config.keep_snapshots >= config.purge_deleted_after {
-            tracing::warn!(
-                "sink.keep_snapshots keeps deleted rows for longer than sink.purge_deleted_after allows"
-            );
-        }
-        let aws = Aws::assuming(config.role_arn.clone());
+    pub async fn new(config: &IcebergConfig, aws: Aws, row_group_bytes: usize, clock: Clock) -> Result<Self> {
         let context = Context {
             catalog: catalog::open(&config.catalog, &aws).await?,
-            cleans_up: !matches!(&config.catalog, CatalogConfig::Rest(rest) if rest.flavor == Flavor::S3Tables),
+            is_s3_tables: config.catalog.is_s3_tables(),
             config: config.clone(),
             aws,
             clock,
             row_group_bytes,
-            background: Semaphore::new(1),
+            #[expect(clippy::disallowed_types)]
+            background: tokio::sync::Semaphore::new(1),
         };
-        Ok(Self { context: Arc::new(context), tables: BTreeMap::new() })
+        Ok(Self { context: Arc::new(context), tables: OpenTables::default() })
     }
 
-    fn pair<T>(&mut self, items: Vec<T>, name: impl Fn(&T) -> &TableName) -> Vec<(&mut Table, T)> {
-        let mut items: BTreeMap<_, _> = items.into_iter().map(|item| (name(&item).clone(), item)).collect();
-        self.tables.iter_mut().filter_map(|(name, table)| Some((table, items.remove(name)?))).collect()
+    async fn commit_table(
+        &self,
+        merge: &Merge,
+        cut: Option<Version>,
+        writer: &Writer,
+        deadline: Instant,
+    ) -> Outcome {
+        let mut table = match self.tables.take(merge.table.id) {
+            Ok(table) => table,
+            Err(error) => return Outcome::Stale(error),
+        };
+        let Ok(outcome) = timeout_at(deadline, table.commit(merge, writer, cut)).await else {
+            return Outcome::Stale(anyhow!("the commit to {} took too long", table.name));
+        };
+        self.tables.put(merge.table.id, table);
+        outcome
     }
 }
 
 #[async_trait]
 impl Sink for Iceberg {
-    fn reader(&self) -> Option<Arc<dyn Reader>> {
-        Some(self.context.clone())
+    fn abilities(&self) -> Abilities {
+        Abilities { reader: Some(self.context.clone()), commits_together: false }
     }
 
     async fn check(&self, table: &TableSchema, mirror: &str) -> Result<bool> {
         check_partitioning(table)?;
         let Some(loaded) = self.context.catalog.load(&table.target).await? else { return Ok(false) };
         let files = Files::of(&loaded, &self.context.aws).await?;
-        let has_rows = Inventory::has_files(&files, &loaded.metadata).await?;
+        // That matters only for a table that no mirror owns. One of ours may have lost the file that would tell.
+        let has_rows = !layout::has_owner(&loaded) && Inventory::has_files(&files, &loaded.metadata).await?;
         layout::evolve(table, &loaded, mirror, has_rows, true)?;
+        if !loaded.allows_deleting() {
+            tracing::warn!(
+                "{} has gc.enabled=false, so its snapshots and old files stay, and deleted rows with them",
+                table.target
+            );
+        }
         Ok(true)
     }
 
-    async fn open(&mut self, tables: Vec<&mut TableIndex>, writer: &Writer) -> Result<()> {
-        self.tables.retain(|name, _| tables.iter().all(|index| index.table.name != *name));
-        let opening = tables.into_iter().map(|index| async {
-            let (name, target) = (index.table.name.clone(), index.table.target.clone());
-            let table = Table::open(self.context.clone(), index, writer).await;
-            Ok((name, table.with_context(|| format!("cannot open {target}"))?))
-        });
-        // Few at once: each holds several row groups.
-        let opened = finish_all(opening.collect(), 4).await?;
-        self.tables.extend(opened);
+    async fn open(
+        &self,
+        table: &Arc<TableSchema>,
+        without: &BTreeSet<String>,
+        writer: &Writer,
+        found: &mut (dyn FnMut(Found) -> Result<()> + Send),
+    ) -> Result<()> {
+        self.close(table.id);
+        self.tables.put(table.id, Table::open(self.context.clone(), table, without, writer, found).await?);
         Ok(())
     }
 
-    async fn commit(
-        &mut self,
-        work: Vec<(&Merge, &mut TableIndex)>,
-        writer: &Writer,
-        cut: Option<Version>,
-    ) -> Result<()> {
-        let commits = self.pair(work, |(merge, _)| &merge.table.name).into_iter().map(
-            |(table, (merge, index))| async move {
-                table
-                    .commit(merge, index, writer, cut)
-                    .await
-                    .with_context(|| format!("cannot commit to {}", merge.table.target))
-            },
-        );
-        finish_all(commits.collect(), TABLES_AT_ONCE).await.map(drop)
+    async fn lost_files(&self, table: &TableSchema) -> Result<BTreeSet<String>> {
+        let Some(loaded) = self.context.catalog.load(&table.target).await? else {
+            return Ok(BTreeSet::new());
+        };
+        losses::find_all(&Files::of(&loaded, &self.context.aws).await?, &loaded.metadata).await
     }
 
-    async fn upkeep(
-        &mut self,
-        tables: Vec<&mut TableIndex>,
-        writer: &Writer,
-        is_behind: bool,
-    ) -> Result<bool> {
-        let mut tables = self.pair(tables, |index| &index.table.name);
-        let steps = tables.iter_mut().map(|(table, index)| async {
-            let target = index.table.target.clone();
-            table.upkeep(index, writer).await.with_context(|| format!("upkeep of {target} failed"))
-        });
-        let outcome = finish_all(steps.collect(), TABLES_AT_ONCE).await;
-        for (table, _) in tables.iter_mut().filter(|(_, index)| index.is_current) {
-            table.start_compaction(writer, is_behind);
+    fn close(&self, table: TableId) {
+        self.tables.take(table).ok();
+    }
+
+    async fn commit(&self, merges: &[Merge], cuts: Cuts, writer: &Writer) -> Result<Vec<Outcome>> {
+        let deadline = Instant::now() + commit_limit(merges);
+        let mut commits = Vec::new();
+        for (at, merge) in merges.iter().enumerate() {
+            commits.push(
+                async move { (at, self.commit_table(merge, cuts.these_tables, writer, deadline).await) },
+            );
         }
-        outcome?;
-        Ok(tables.iter().any(|(table, _)| table.is_busy()))
+        // Unordered, so that a slow table takes up one place and no more.
+        let mut outcomes: Vec<_> = stream::iter(commits).buffer_unordered(TABLES_AT_ONCE).collect().await;
+        outcomes.sort_by_key(|(at, _)| *at);
+        Ok(outcomes.into_iter().map(|(_, outcome)| outcome).collect())
+    }
+
+    async fn upkeep(&self, id: TableId, pace: Pace, writer: &Writer) -> Upkept {
+        let mut table = match self.tables.take(id) {
+            Ok(table) => table,
+            Err(error) => return Upkept::Stale(error),
+        };
+        let Ok(upkept) = timeout(STEP_LIMIT, table.upkeep(pace, writer)).await else {
+            return Upkept::Stale(anyhow!("upkeep of {} took too long", table.name));
+        };
+        self.tables.put(id, table);
+        upkept
+    }
+
+    fn is_erasure_overdue(&self, table: TableId) -> bool {
+        self.tables.look_at(table, Table::is_erasure_overdue).unwrap_or(false)
     }
 }
 
@@ -164,7 +191,8 @@ impl Reader for Context {
     ) -> Result<Option<BoxStream<'static, Result<RecordBatch>>>> {
         let Some(loaded) = self.catalog.load(&table.target).await? else { return Ok(None) };
         let files = Files::of(&loaded, &self.aws).await?;
-        let inventory = Inventory::load(&files, &loaded.metadata, &Inventory::default()).await?;
+        let inventory =
+            Inventory::load(&files, &loaded.metadata, &Inventory::default(), &BTreeSet::new()).await?;
         let wanted = Layout::readable(table, loaded.metadata.current_schema());
         let groups =
             read::live_rows(files, inventory.data.into_iter().collect(), wanted, |live| Ok(live.rows));
@@ -176,12 +204,4 @@ impl Reader for Context {
                 .boxed(),
         ))
     }
-}
-
-/// Lets every task finish, since one that is dropped midway would leave its outcome unknown.
-/// An error that stops the worker comes before one that would be retried.
-async fn finish_all<T>(tasks: Vec<impl Future<Output = Result<T>>>, at_once: usize) -> Result<Vec<T>> {
-    let mut outcomes: Vec<_> = stream::iter(tasks).buffer_unordered(at_once).collect().await;
-    outcomes.sort_by_key(|outcome| outcome.as_ref().err().and_then(Stop::of).is_none());
-    outcomes.into_iter().collect()
 }

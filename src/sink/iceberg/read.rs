@@ -58,15 +58,18 @@ pub fn live_rows<T: Send + 'static>(
     wanted: Wanted,
     each: impl Fn(Live) -> Result<T> + Clone + Send + Sync + 'static,
 ) -> BoxStream<'static, Result<BoxFuture<'static, Result<Vec<T>>>>> {
-    let opening =
-        data.into_iter().map(move |(id, data)| Group::all(files.clone(), id, data, wanted.clone()).boxed());
-    let groups =
-        stream::iter(opening.collect::<Vec<_>>()).buffered(4).map_ok(|groups| stream::iter(groups).map(Ok));
-    let start = move |group: Group| {
-        let task = AbortOnDropHandle::new(tokio::spawn(group.read(each.clone())));
-        async { task.await? }.boxed()
-    };
-    groups.try_flatten().map_ok(start).boxed()
+    let open = move |(id, data)| detached(Group::all(files.clone(), id, data, wanted.clone()));
+    let groups = stream::iter(data).map(open).buffered(4).map_ok(|groups| stream::iter(groups).map(Ok));
+    groups.try_flatten().map_ok(move |group: Group| detached(group.read(each.clone()))).boxed()
+}
+
+/// Nothing polls a buffered future while its stream's reader is busy, and its call would time out.
+/// As a task it runs on.
+fn detached<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> BoxFuture<'static, Result<T>> {
+    let task = AbortOnDropHandle::new(tokio::spawn(work));
+    async { task.await? }.boxed()
 }
 
 struct Group {

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, anyhow, bail};
 use arrow_array::{RecordBatch, cast::AsArray, types::Int64Type};
 use futures::{TryStreamExt, stream::BoxStream};
 use iceberg::spec::{MAIN_BRANCH, Operation, TableMetadata, TableMetadataBuilder};
@@ -24,10 +24,10 @@ use super::{
     write::{self, Destination},
 };
 use crate::{
-    model::{Key, KeySeed, TableName, Version},
+    model::{Key, KeySeed, TableName, TableSchema, Version},
     platform::cpu,
-    sink::Writer,
-    state::{Entry, LiveRows, Merge, Slot, TableIndex},
+    sink::{Outcome, Writer},
+    state::{Entry, Found, LiveRows, Merge, Moves, Slot, Slots, Vacated},
 };
 
 /// Snapshot summary: the newest commit time that the table holds.
@@ -48,14 +48,43 @@ pub struct Table {
     notes: HashMap<String, String>,
 }
 
+/// Why something was not done to a table, by what that leaves us knowing of it.
+pub enum Failure {
+    /// It is as it was.
+    Clean(anyhow::Error),
+    /// Our commit may have landed, or may yet.
+    InDoubt(anyhow::Error),
+    /// It is not as we know it.
+    Stale(anyhow::Error),
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Clean(error)
+    }
+}
+
+impl Failure {
+    pub fn into_error(self) -> anyhow::Error {
+        let (Self::Clean(error) | Self::InDoubt(error) | Self::Stale(error)) = self;
+        error
+    }
+}
+
 impl Table {
-    pub async fn open(context: Arc<Context>, index: &mut TableIndex, writer: &Writer) -> Result<Self> {
-        let (schema, catalog) = (index.table.clone(), &context.catalog);
+    pub async fn open(
+        context: Arc<Context>,
+        schema: &TableSchema,
+        without: &BTreeSet<String>,
+        writer: &Writer,
+        found: &mut (dyn FnMut(Found) -> Result<()> + Send),
+    ) -> Result<Self> {
+        let catalog = &context.catalog;
         let loaded = match catalog.load(&schema.target).await? {
             Some(loaded) => loaded,
             None => {
                 writer.lease.confirm().await?;
-                catalog.create(&schema.target, layout::new_table(&schema, &writer.mirror)?).await?;
+                catalog.create(&schema.target, layout::new_table(schema, &writer.mirror)?).await?;
                 catalog
                     .load(&schema.target)
                     .await?
@@ -63,31 +92,33 @@ impl Table {
             }
         };
         let files = Files::of(&loaded, &context.aws).await?;
-        let inventory = Inventory::load(&files, &loaded.metadata, &Inventory::default()).await?;
-        let builder = layout::evolve(&schema, &loaded, &writer.mirror, !inventory.data.is_empty(), false)?;
-        let layout = Arc::new(Layout::new(&schema, builder.clone().build()?.metadata.current_schema())?);
-        let (name, notes, upkeep) = (schema.target.clone(), last_notes(&loaded.metadata), Upkeep::default());
+        let inventory = Inventory::load(&files, &loaded.metadata, &Inventory::default(), without).await?;
+        let builder = layout::evolve(schema, &loaded, &writer.mirror, !inventory.data.is_empty(), false)?;
+        let layout = Arc::new(Layout::new(schema, builder.clone().build()?.metadata.current_schema())?);
         let mut table = Self {
             context,
-            name,
+            name: schema.target.clone(),
+            notes: last_notes(&loaded.metadata, Version::ceiling(writer.clock.now())),
             loaded,
             loaded_at: Instant::now(),
             files,
             layout,
             inventory,
-            upkeep,
-            notes,
+            upkeep: Upkeep::default(),
         };
-        // The claim: a new snapshot, on which no earlier writer's commit was planned.
-        table.publish(table.draft(writer), Operation::Append, builder, writer).await?;
-        table.layout = Arc::new(Layout::new(&schema, table.loaded.metadata.current_schema())?);
 
-        index.reserve(table.inventory.data.values().map(|data| data.live_rows() as usize).sum());
+        found(Found::Count(table.inventory.data.values().map(|data| data.live_rows() as usize).sum()))?;
         let all = table.inventory.data.clone().into_iter().collect();
         let mut groups = table.keys_of(all, writer.seed, read::groups_at_once());
         while let Some(group) = groups.try_next().await? {
-            cpu::in_place(|| index.load(&group))?;
+            found(Found::Rows(group))?;
         }
+
+        // The claim: a new snapshot, on which no earlier writer's commit was planned. It comes last, so that
+        // an attempt that fails leaves none, and it succeeds only on the snapshot that was read.
+        let operation = if without.is_empty() { Operation::Append } else { Operation::Overwrite };
+        table.publish(table.draft(writer), operation, builder, writer).await.map_err(Failure::into_error)?;
+        table.layout = Arc::new(Layout::new(schema, table.loaded.metadata.current_schema())?);
         Ok(table)
     }
 
@@ -107,84 +138,73 @@ impl Table {
         Box::pin(groups.try_buffered(groups_at_once))
     }
 
-    /// Loads the table. Returns whether someone else has moved rows, which the index then follows.
-    pub async fn refresh(&mut self, index: &mut TableIndex, writer: &Writer) -> Result<bool> {
+    /// Loads the table. If someone else has committed, returns the rows that they seem to have moved.
+    pub async fn refresh(&mut self, writer: &Writer) -> Result<Option<Moves>, Failure> {
         let loaded = self.context.catalog.load(&self.name).await?;
         let shape = |table: &TableMetadata| (table.uuid(), table.current_schema_id());
         let Some(loaded) = loaded.filter(|loaded| shape(&loaded.metadata) == shape(&self.loaded.metadata))
         else {
-            index.is_current = false;
-            bail!("the table was dropped or altered, and will be read again");
+            return Err(Failure::Stale(anyhow!("the table was dropped or altered, and will be read again")));
         };
         self.files.renew(&loaded.storage);
-        let has_moved = loaded.metadata.current_snapshot_id() != self.loaded.metadata.current_snapshot_id();
-        if has_moved {
+        let mut moves = None;
+        if loaded.metadata.current_snapshot_id() != self.loaded.metadata.current_snapshot_id() {
             writer.lease.confirm().await?;
             self.upkeep.abandon_compaction();
-            index.is_current = false;
-            let inventory = Inventory::load(&self.files, &loaded.metadata, &self.inventory).await?;
-            if !self.follow(&inventory, index, writer.seed).await? {
-                bail!(
-                    "a commit that this worker did not expect has changed the table, which will be read again"
-                );
-            }
-            tracing::info!(table = %self.name, "followed another writer's commit");
-            (self.inventory, index.is_current) = (inventory, true);
+            let inventory =
+                Inventory::load(&self.files, &loaded.metadata, &self.inventory, &BTreeSet::new()).await;
+            let inventory = inventory.map_err(Failure::Stale)?;
+            moves = Some(self.moves_to(&inventory, writer.seed).map_err(Failure::Stale)?);
+            tracing::info!(table = %self.name, "following another writer's commit");
+            self.inventory = inventory;
         }
-        (self.loaded, self.loaded_at) = (loaded, Instant::now());
-        Ok(has_moved)
+        self.loaded = loaded;
+        self.loaded_at = Instant::now();
+        Ok(moves)
     }
 
-    /// Points the index at the files of `next`, if they hold exactly the rows that ours did.
-    async fn follow(&self, next: &Inventory, index: &mut TableIndex, seed: KeySeed) -> Result<bool> {
-        let (mut removed, mut unplaced) = (BTreeSet::new(), 0);
+    fn moves_to(&self, next: &Inventory, seed: KeySeed) -> Result<Moves> {
+        let mut removed = BTreeSet::new();
+        let mut rows = 0;
         for (id, data) in &self.inventory.data {
             match next.data.get(id) {
                 Some(now) if now.deleted == data.deleted => {}
-                Some(_) => return Ok(false),
+                Some(_) => bail!("a commit that this worker did not expect has changed the table"),
                 None => {
                     removed.insert(*id);
-                    unplaced += data.live_rows();
+                    rows += data.live_rows();
                 }
             }
         }
         let added = next.data.clone().into_iter().filter(|(id, _)| !self.inventory.data.contains_key(id));
-        let mut groups = self.keys_of(added.collect(), seed, 2);
-        while let Some(group) = groups.try_next().await? {
-            for LiveRows { keys, entries } in group {
-                let was_removed = |(old, new): (Option<Entry>, &Entry)| {
-                    old.is_some_and(|old| {
-                        old.version == new.version
-                            && old.is_live()
-                            && removed.contains(&FileId::of(old.slot).0)
-                    })
-                };
-                let is_distinct = keys.iter().collect::<BTreeSet<_>>().len() == keys.len();
-                if !is_distinct || !index.keys.get_all(&keys)?.into_iter().zip(&entries).all(was_removed) {
-                    return Ok(false);
-                }
-                unplaced -= keys.len() as u64;
-                index.keys.put_all(keys.into_iter().zip(entries))?;
-            }
-        }
-        Ok(unplaced == 0)
+        let includes = Box::new(move |slot| removed.contains(&FileId::of(slot).0));
+        Ok(Moves { rows: self.keys_of(added.collect(), seed, 2), vacated: Some(Vacated { rows, includes }) })
     }
 
-    pub async fn commit(
+    pub async fn commit(&mut self, merge: &Merge, writer: &Writer, cut: Option<Version>) -> Outcome {
+        let named = |error: anyhow::Error| error.context(format!("cannot commit to {}", merge.table.target));
+        match self.try_commit(merge, writer, cut).await {
+            Ok(outcome) => outcome,
+            Err(Failure::Clean(error)) => Outcome::NotApplied(named(error)),
+            Err(Failure::InDoubt(error)) => Outcome::Unknown(named(error)),
+            Err(Failure::Stale(error)) => Outcome::Stale(named(error)),
+        }
+    }
+
+    async fn try_commit(
         &mut self,
         merge: &Merge,
-        index: &mut TableIndex,
         writer: &Writer,
         cut: Option<Version>,
-    ) -> Result<()> {
+    ) -> Result<Outcome, Failure> {
         if !merge.changes_rows() {
-            return Ok(index.apply(merge, std::iter::empty())?);
+            return Ok(Outcome::Applied(Slots::Each(Vec::new())));
         }
-        let replaced = match self.refresh(index, writer).await? {
-            true => index.keys.get_all(&merge.winners.iter().map(|winner| winner.key).collect::<Vec<_>>())?,
-            false => merge.winners.iter().map(|winner| winner.replaces).collect(),
-        };
-        let replaced = replaced.into_iter().flatten().filter(Entry::is_live);
+        if let Some(moves) = self.refresh(writer).await? {
+            return Ok(Outcome::Moved(moves));
+        }
+        let replaced =
+            merge.winners.iter().filter_map(|winner| winner.replaces).chain(merge.doubles.iter().copied());
         let deleted = cpu::in_place(|| by_file(replaced.map(|entry| entry.slot)));
         let (mut draft, spec) = (self.draft(writer), self.loaded.metadata.default_partition_spec().clone());
         let (to, rows) = (
@@ -202,7 +222,7 @@ impl Table {
         );
         let (written, changed) = match written.and_then(|written| Ok((written, changed?))) {
             Ok(both) => both,
-            Err(error) => return self.discard(&draft, error).await,
+            Err(error) => return Err(self.discard(&draft, error).await),
         };
         draft.replace(changed);
         let mut slots = vec![Slot::default(); written.iter().map(|file| file.rows.len()).sum()];
@@ -217,7 +237,7 @@ impl Table {
             notes.filter_map(|(name, version)| Some((name.to_owned(), version?.0.to_string()))).collect();
         let former = std::mem::replace(&mut self.notes, notes);
         self.publish(draft, operation, self.builder(), writer).await.inspect_err(|_| self.notes = former)?;
-        Ok(cpu::in_place(|| index.apply(merge, slots.into_iter()))?)
+        Ok(Outcome::Applied(Slots::Each(slots)))
     }
 
     pub fn names(&self, writer: &Writer) -> Names {
@@ -242,12 +262,17 @@ impl Table {
         TableMetadata::clone(&self.loaded.metadata).into_builder(self.loaded.location.clone())
     }
 
+    /// Whether it is for us to expire snapshots and delete files.
+    pub fn cleans_up(&self) -> bool {
+        !self.context.is_s3_tables && self.loaded.allows_deleting()
+    }
+
     /// Removes the files of a commit that certainly did not happen, or each retry would leave a copy.
-    async fn discard(&self, draft: &Draft, error: anyhow::Error) -> Result<()> {
-        if self.context.cleans_up {
+    async fn discard(&self, draft: &Draft, error: anyhow::Error) -> Failure {
+        if self.cleans_up() {
             self.files.delete(draft.names.take_issued()).await.ok();
         }
-        Err(error)
+        Failure::Clean(error)
     }
 
     pub async fn publish(
@@ -256,7 +281,7 @@ impl Table {
         operation: Operation,
         builder: TableMetadataBuilder,
         writer: &Writer,
-    ) -> Result<()> {
+    ) -> Result<(), Failure> {
         let prepared = async {
             let snapshot = draft.finish(operation, &self.layout.schema, self.notes.clone()).await?;
             let next = builder.set_branch_snapshot(snapshot, MAIN_BRANCH)?.build()?;
@@ -264,16 +289,26 @@ impl Table {
         };
         let next = match prepared.await {
             Ok(next) => next,
-            Err(error) => return self.discard(&draft, error).await,
+            Err(error) => return Err(self.discard(&draft, error).await),
         };
         let catalog = &self.context.catalog;
         let is_ours = |loaded: &Loaded| loaded.metadata.current_snapshot_id() == Some(draft.id);
         self.loaded = match catalog.swap(&self.name, &self.loaded, next).await {
             Ok(loaded) if is_ours(&loaded) => loaded,
-            Ok(_) => bail!("the catalog accepted the commit, and then showed another"),
-            Err(error) if error.is::<NotApplied>() => return self.discard(&draft, error).await,
+            Ok(_) => {
+                return Err(Failure::InDoubt(anyhow!(
+                    "the catalog accepted the commit, and then showed another"
+                )));
+            }
+            Err(error) if error.is::<NotApplied>() => return Err(self.discard(&draft, error).await),
             // Perhaps only the reply was lost. If it lands later, the next refresh finds it, so its files stay.
-            Err(error) => catalog.load(&self.name).await.ok().flatten().filter(is_ours).ok_or(error)?,
+            Err(error) => catalog
+                .load(&self.name)
+                .await
+                .ok()
+                .flatten()
+                .filter(is_ours)
+                .ok_or(Failure::InDoubt(error))?,
         };
         self.inventory = draft.inventory;
         self.upkeep.table_changed();
@@ -296,12 +331,13 @@ fn by_file(slots: impl Iterator<Item = Slot>) -> BTreeMap<FileId, RoaringBitmap>
         .collect()
 }
 
-fn last_notes(metadata: &TableMetadata) -> HashMap<String, String> {
+fn last_notes(metadata: &TableMetadata, ceiling: Version) -> HashMap<String, String> {
     let ancestors = std::iter::successors(metadata.current_snapshot(), |s| {
         metadata.snapshot_by_id(s.parent_snapshot_id()?)
     });
     let mut summaries = ancestors.map(|snapshot| &snapshot.summary().additional_properties);
     let mut notes = summaries.find(|summary| summary.contains_key(NEWEST)).cloned().unwrap_or_default();
-    notes.retain(|name, _| [NEWEST, CUT].contains(&name.as_str()));
+    let is_possible = |nanos: &str| nanos.parse().is_ok_and(|nanos| Version(nanos) <= ceiling);
+    notes.retain(|name, nanos| [NEWEST, CUT].contains(&name.as_str()) && is_possible(nanos));
     notes
 }

@@ -2,10 +2,10 @@
 //! because changes arrive in an order that could break any other.
 
 use anyhow::{Result, bail};
-use tokio_postgres::{GenericClient, Row, Transaction};
+use tokio_postgres::{GenericClient, Transaction};
 
 use crate::{
-    database::{explain, quoted, quoted_table},
+    database::{Database, explain, quoted, quoted_table},
     model::{RESCUED_COLUMN, Stop, TableSchema, VERSION_COLUMN},
     sink::fit::Existing,
 };
@@ -16,7 +16,7 @@ const OWN_COLUMNS: [(&str, &str); 2] = [(VERSION_COLUMN, "bigint"), (RESCUED_COL
 
 pub async fn existing(client: &(impl GenericClient + Sync), table: &TableSchema) -> Result<Option<Existing>> {
     let sql = "SELECT a.attname::text, format_type(a.atttypid, a.atttypmod), array_position(k.conkey, a.attnum),
-                      obj_description(a.attrelid, 'pg_class'), a.attnotnull
+                      obj_description(a.attrelid, 'pg_class')
                FROM pg_attribute a LEFT JOIN pg_constraint k ON k.conrelid = a.attrelid AND k.contype = 'p'
                WHERE a.attrelid = to_regclass($1) AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = ''
                ORDER BY 3, a.attnum";
@@ -27,12 +27,7 @@ pub async fn existing(client: &(impl GenericClient + Sync), table: &TableSchema)
         client.query_one(&format!("SELECT EXISTS (SELECT FROM {name})"), &[]).await.map_err(explain)?.get(0);
     let owner =
         first.get::<_, Option<&str>>(3).and_then(|comment| comment.strip_prefix(OWNED_BY)).map(str::to_owned);
-    let sql = "SELECT EXISTS (SELECT FROM pg_constraint WHERE contype IN ('c', 'f', 'x') AND to_regclass($1) IN (conrelid, confrelid))
-                   OR EXISTS (SELECT FROM pg_index WHERE indrelid = to_regclass($1) AND indisunique AND NOT indisprimary)";
-    let is_required = |row: &Row| row.get::<_, bool>(4) && row.get::<_, Option<i32>>(2).is_none();
-    if owner.is_none()
-        && (rows.iter().any(is_required) || client.query_one(sql, &[&name]).await.map_err(explain)?.get(0))
-    {
+    if owner.is_none() && has_constraints(client, table).await? {
         let (target, advice) = (&table.target, table.new_target_advice());
         bail!(Stop::Usage(format!(
             "sink table {target} has constraints besides its key, which unordered changes would break. {advice}"
@@ -46,6 +41,22 @@ pub async fn existing(client: &(impl GenericClient + Sync), table: &TableSchema)
         owner,
         has_rows,
     }))
+}
+
+pub async fn has_constraints(client: &(impl GenericClient + Sync), table: &TableSchema) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_constraint WHERE contype IN ('c', 'f', 'x') AND to_regclass($1) IN (conrelid, confrelid))
+                   OR EXISTS (SELECT FROM pg_index WHERE indrelid = to_regclass($1) AND indisunique AND NOT indisprimary)
+                   OR EXISTS (SELECT FROM pg_attribute a LEFT JOIN pg_constraint k ON k.conrelid = a.attrelid AND k.contype = 'p'
+                              WHERE a.attrelid = to_regclass($1) AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = ''
+                                AND a.attnotnull AND array_position(k.conkey, a.attnum) IS NULL)";
+    Ok(client.query_one(sql, &[&quoted_table(&table.target)]).await.map_err(explain)?.get(0))
+}
+
+/// Whether the constraint is the table's primary key.
+pub async fn is_key(database: &Database, table: &TableSchema, constraint: &str) -> Result<bool> {
+    let sql =
+        "SELECT FROM pg_constraint WHERE conrelid = to_regclass($1) AND contype = 'p' AND conname::text = $2";
+    Ok(!database.query(sql, &[quoted_table(&table.target), constraint.into()]).await?.is_empty())
 }
 
 pub fn fit(existing: &Existing, table: &TableSchema, mirror: &str) -> Result<Vec<Option<usize>>> {
@@ -64,15 +75,6 @@ pub async fn prepare(
     let existing = existing(transaction, table).await?;
     match &existing {
         None => {
-            let schema = quoted(&table.target.schema);
-            if transaction
-                .query_one("SELECT to_regnamespace($1) IS NULL", &[&schema])
-                .await
-                .map_err(explain)?
-                .get(0)
-            {
-                statements.push(format!("CREATE SCHEMA {schema}"));
-            }
             let columns: Vec<_> = wanted.map(|(name, kind)| format!("{} {kind}", quoted(name))).collect();
             let key: Vec<_> = table.key_columns().map(|column| quoted(&column.sink_name)).collect();
             // Room in each page lets most updates leave the key's index alone.

@@ -13,9 +13,8 @@ use super::{
     read,
 };
 use crate::{
-    database::{Database, explain, quoted, quoted_table, sqlstate, unconstrained},
-    model::{Cells, KeySeed, Op, RESCUED_COLUMN, TableSchema, VERSION_COLUMN},
-    observe::Board,
+    database::{Database, explain, literal::literal, quoted, quoted_table, sqlstate, unconstrained},
+    model::{Cells, Column, Key, KeySeed, Op, RESCUED_COLUMN, TableSchema, VERSION_COLUMN},
     state::{Merge, Winner},
 };
 
@@ -28,8 +27,6 @@ pub struct Target {
     /// Columns that the source no longer has. A changed row has no value for them.
     extra: Vec<String>,
     staging: String,
-    /// Whether this connection has the staging table.
-    pub is_staged: bool,
 }
 
 fn action(winner: &Winner) -> Option<Action> {
@@ -44,14 +41,15 @@ fn action(winner: &Winner) -> Option<Action> {
 impl Target {
     pub fn new(table: Arc<TableSchema>, extra: Vec<String>) -> Self {
         let staging =
-            format!("pg_temp.staged_{:x}", KeySeed::default().hash(table.name.to_string().as_bytes()).0);
-        Self { table, extra, staging, is_staged: false }
+            format!("pg_temp.staged_{:x}", KeySeed::default().hash(quoted_table(&table.name).as_bytes()).0);
+        Self { table, extra, staging }
     }
 
     /// Returns how many values were rescued.
     pub async fn stage(
-        &mut self,
+        &self,
         transaction: &Transaction<'_>,
+        has_staging: bool,
         database: &Database,
         merge: &Merge,
         seed: KeySeed,
@@ -62,10 +60,10 @@ impl Target {
             .iter()
             .enumerate()
             .map(|(at, column)| format!("c{at} {}, ", copy::staged_type(column.kind)));
-        let prepare = match std::mem::replace(&mut self.is_staged, true) {
+        let prepare = match has_staging {
             true => format!("TRUNCATE {staging}"),
             false => format!(
-                "CREATE TABLE {staging} (action bigint, {} version bigint, rescued text)",
+                "DROP TABLE IF EXISTS {staging}; CREATE TABLE {staging} (action bigint, {} version bigint, rescued text)",
                 columns.collect::<String>()
             ),
         };
@@ -78,15 +76,15 @@ impl Target {
                 .map_err(explain)?
         );
         let (mut buffer, mut rescued, mut keyless) = (copy::HEADER.to_vec(), 0, HashMap::new());
-        for winners in merge.winners.chunk_by(|a, b| a.at.0 == b.at.0) {
-            let rows = &merge.changes[winners[0].at.0 as usize].rows;
+        for (changes, winners) in merge.by_part() {
+            let rows = &changes.rows;
             let cells = Cells::all(rows);
             for (winner, action) in winners.iter().filter_map(|winner| Some((winner, action(winner)?))) {
-                if rows.column(table.key[0]).is_null(winner.at.1 as usize) {
+                if rows.column(table.key[0]).is_null(winner.row as usize) {
                     keyless.insert(winner.key, winner.version);
                 } else {
                     rescued +=
-                        copy::row(table, &cells, winner.at.1 as usize, action, winner.version.0, &mut buffer);
+                        copy::row(table, &cells, winner.row as usize, action, winner.version.0, &mut buffer);
                 }
                 if buffer.len() >= SEND_BYTES {
                     sink.send(std::mem::take(&mut buffer).into()).await.map_err(explain)?;
@@ -116,19 +114,20 @@ impl Target {
         Ok(rescued)
     }
 
-    /// Returns false if the table lacks a row that the index has, or has a newer one.
-    pub async fn merge(&self, transaction: &Transaction<'_>, merge: &Merge, board: &Board) -> Result<bool> {
+    /// Returns how many values were rescued, or None if the table lacks a row that the index has, or has a newer one.
+    pub async fn merge(&self, transaction: &Transaction<'_>, merge: &Merge) -> Result<Option<u64>> {
         transaction.batch_execute("SAVEPOINT merging").await.map_err(explain)?;
-        let outcome = match self.apply(transaction, merge).await {
-            Err(error) if sqlstate(&error).is_some_and(|code| code.starts_with("22") || code == "54001") => {
+        let mut rescued = 0;
+        let is_as_expected = match self.apply(transaction, merge).await {
+            Err(error) if is_bad_value(&error) => {
                 transaction.batch_execute("ROLLBACK TO merging").await.map_err(explain)?;
-                board.metrics.rescued_values.inc_by(self.rescue(transaction).await?);
+                rescued = self.rescue(transaction).await?;
                 self.apply(transaction, merge).await?
             }
             outcome => outcome?,
         };
         transaction.batch_execute("RELEASE merging").await.map_err(explain)?;
-        Ok(outcome)
+        Ok(is_as_expected.then_some(rescued))
     }
 
     async fn apply(&self, transaction: &Transaction<'_>, merge: &Merge) -> Result<bool> {
@@ -147,7 +146,8 @@ impl Target {
             .map(|&at| pair(at))
             .map(|(name, value)| format!("t.{name} = {value} AND "))
             .collect();
-        let guard = format!("{same_row} t.{VERSION_COLUMN} <= s.version");
+        let ceiling = merge.ceiling.0;
+        let guard = format!("{same_row} (t.{VERSION_COLUMN} <= s.version OR t.{VERSION_COLUMN} > {ceiling})");
         let (names, values): (Vec<_>, Vec<_>) = (0..table.columns.len()).map(pair).chain(own.clone()).unzip();
         let changed = (0..table.columns.len()).filter(|at| !table.key.contains(at)).map(pair).chain(own);
         let changed = changed.chain(self.extra.iter().map(|name| (quoted(name), "NULL".into())));
@@ -183,13 +183,7 @@ impl Target {
         for (at, column) in
             self.table.columns.iter().enumerate().filter(|(at, _)| !self.table.key.contains(at))
         {
-            let function = format!(
-                "CREATE OR REPLACE FUNCTION pg_temp.fits(given text) RETURNS boolean LANGUAGE plpgsql STRICT AS $$
-                 DECLARE held {}; BEGIN held := given; RETURN true;
-                 EXCEPTION WHEN data_exception OR program_limit_exceeded THEN RETURN false; END $$",
-                column.sql_type
-            );
-            transaction.batch_execute(&function).await.map_err(explain)?;
+            transaction.batch_execute(&define_fits(column)).await.map_err(explain)?;
             let sql = format!(
                 "UPDATE {} SET c{at} = NULL,
                      rescued = coalesce(left(rescued, -1) || ',', '{{') || to_json($1::text) || ':' || to_json(c{at}) || '}}'
@@ -200,4 +194,47 @@ impl Target {
         }
         Ok(rescued)
     }
+}
+
+pub fn is_bad_value(error: &anyhow::Error) -> bool {
+    sqlstate(error).is_some_and(|code| code.starts_with("22") || code == "54001")
+}
+
+/// Defines `pg_temp.fits`, which says whether the column takes a text.
+fn define_fits(column: &Column) -> String {
+    format!(
+        "CREATE OR REPLACE FUNCTION pg_temp.fits(given text) RETURNS boolean LANGUAGE plpgsql STRICT AS $$
+         DECLARE held {}; BEGIN held := given; RETURN true;
+         EXCEPTION WHEN data_exception OR program_limit_exceeded THEN RETURN false; END $$",
+        column.sql_type
+    )
+}
+
+/// Asks the server which of the merge's keys it refuses. A key's value cannot be rescued as others are.
+pub async fn refused_keys(database: &Database, merge: &Merge) -> Result<Vec<(Key, String)>> {
+    let client = database.connect().await?;
+    let mut refused = Vec::new();
+    for &at in &merge.table.key {
+        let column = &merge.table.columns[at];
+        client.batch_execute(&define_fits(column)).await.map_err(explain)?;
+        for (changes, winners) in merge.by_part() {
+            let cells = Cells::of(changes.rows.column(at));
+            let texts: Vec<_> =
+                winners.iter().map(|winner| literal(column.kind, &cells.get(winner.row as usize))).collect();
+            let sql =
+                "SELECT n FROM unnest($1::text[]) WITH ORDINALITY u (given, n) WHERE NOT pg_temp.fits(given)";
+            for row in client.query(sql, &[&texts]).await.map_err(explain)? {
+                let winner = &winners[row.get::<_, i64>(0) as usize - 1];
+                refused.push((winner.key, key_refusal(&merge.table, column)));
+            }
+        }
+    }
+    Ok(refused)
+}
+
+pub fn key_refusal(table: &TableSchema, column: &Column) -> String {
+    format!(
+        "key column {} of {} holds what PostgreSQL refuses as {}",
+        column.name, table.name, column.sql_type
+    )
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use flate2::bufread::MultiGzDecoder;
 
 use crate::{
-    model::{FilePosition, MAX_RECORD_BYTES, Place, Record},
+    model::{FilePosition, MAX_RECORD_BYTES, Offset, Record},
     source::PAGE_BYTES,
 };
 
@@ -89,7 +89,7 @@ impl Lines {
                 }
                 let is_cut_off = skipped > 0 && end == buffer.len();
                 let data = if is_cut_off { buffer.slice(start..) } else { buffer.slice_ref(line) };
-                records.push(Record { data, place: Place::Line(self.position.line + 1) });
+                records.push(Record { data, offset: Offset::Line(self.position.line + 1) });
             }
             self.position.line += u64::from(buffer[end - 1] == b'\n' || skipped > 0);
             start = end;

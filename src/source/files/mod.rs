@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use backon::RetryableWithContext;
 use futures::TryStreamExt;
 use lines::{Input, Lines};
 use object_store::{GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt};
@@ -21,9 +22,13 @@ pub use lines::records_of;
 
 use super::{Event, Page, Reach, Resume, Source};
 use crate::{
-    model::{Clock, FilePosition, Position, Positions, Stop},
+    model::{Clock, FilePosition, Outage, Position, Positions, Stop},
     observe::{Board, Trouble},
-    platform::{aws::Aws, backoff, objects::Location},
+    platform::{
+        aws::{Aws, Call},
+        backoff,
+        objects::Location,
+    },
 };
 
 const SHARD: &str = "files";
@@ -49,8 +54,18 @@ impl Files {
         Ok(Self { objects: location.open(aws).await?, look_every, clock, board })
     }
 
+    /// Lists the files and opens one, to try the permissions. Returns how many there are.
+    pub async fn try_reading(&self, location: &Location) -> Result<usize> {
+        let call = |action: &str| Call::to_storage(action, &location.to_string());
+        let files = self.list().await.with_context(|| call("s3:ListBucket"))?;
+        if let Some(file) = files.first() {
+            self.objects.get(&file.location).await.with_context(|| call("s3:GetObject"))?;
+        }
+        Ok(files.len())
+    }
+
     /// Hidden files and folders are editors' and copiers' own.
-    pub async fn list(&self) -> Result<Vec<ObjectMeta>> {
+    async fn list(&self) -> Result<Vec<ObjectMeta>> {
         let mut files: Vec<_> =
             self.objects.list(None).try_collect().await.context("cannot list source.path")?;
         files.retain(|file| !file.location.parts().any(|part| part.as_ref().starts_with('.')));
@@ -93,20 +108,23 @@ impl Files {
         let listed: BTreeSet<&str> = files.iter().map(|file| file.location.as_ref()).chain([BEGUN]).collect();
         let gone = from.positions.extract_if(.., |name, _| !listed.contains(name.as_str()));
         let positions = gone.map(|(name, _)| (name, Position::Gone)).collect();
-        let unfinished =
-            from.positions.iter().find(|(_, p)| matches!(p, Position::File(file) if file.unfinished));
-        self.board.set_trouble(
-            "unfinished_file",
-            unfinished.map(|(name, _)| {
-                Trouble::warning(
-                    format!("{name} ends partway through a record, which is left unread"),
-                    "It is read once it is complete. If the file was cut off, mend it or end it with a newline.",
-                )
-            }),
-        );
+        if !from.is_second {
+            self.warn_of_unfinished(&from.positions);
+        }
         let shards = vec![(SHARD.into(), Reach::CaughtUp(listed_at))];
         out.send(Event::Page(Page { positions, shards, ..Page::default() })).await?;
         Ok(listing)
+    }
+
+    fn warn_of_unfinished(&self, positions: &Positions) {
+        let is_unfinished = |position: &Position| matches!(position, Position::File(file) if file.unfinished);
+        let trouble = positions.iter().find(|(_, position)| is_unfinished(position)).map(|(name, _)| {
+            Trouble::warning(
+                format!("{name} ends partway through a record, which is left unread"),
+                "It is read once it is complete. If the file was cut off, mend it or end it with a newline.",
+            )
+        });
+        self.board.set_trouble("unfinished_file", trouble);
     }
 
     async fn read_file(
@@ -161,19 +179,33 @@ impl Files {
 #[async_trait]
 impl Source for Files {
     async fn read(&self, mut from: Resume, out: Sender<Event>) -> Result<()> {
-        let mut delays = backoff().take(6);
+        let mut has_started = false;
         loop {
-            match self.catch_up(&mut from, &out).await {
+            // A file may vanish, or a download time out while the sink holds us back.
+            let attempt = |mut from: Resume| async {
+                let outcome = self.catch_up(&mut from, &out).await;
+                (from, outcome)
+            };
+            let retrying = attempt.retry(backoff().take(6)).context(from);
+            let outcome;
+            (from, outcome) = retrying.notify(|error, _| tracing::warn!("{error:#}; trying again")).await;
+            match outcome {
                 Ok(listing) => {
-                    delays = backoff().take(6);
+                    has_started = true;
+                    self.board.set_trouble("source", None);
                     tokio::time::sleep(self.look_every.max(listing * 10)).await;
                 }
-                // A file may vanish, or a download time out while the sink holds us back.
-                Err(error) => {
-                    let Some(delay) = delays.next() else { return Err(error) };
-                    tracing::warn!("{error:#}; trying again");
-                    tokio::time::sleep(delay).await;
+                Err(error)
+                    if matches!(
+                        error.downcast_ref(),
+                        Some(object_store::Error::Generic { store: "S3", .. })
+                    ) =>
+                {
+                    let remedy = "The mirror keeps trying. `dsql-mirror check` tries the source.";
+                    self.board.set_trouble("source", Some(Trouble::error(format!("{error:#}"), remedy)));
+                    ensure!(has_started, Outage(error));
                 }
+                Err(error) => return Err(error),
             }
         }
     }

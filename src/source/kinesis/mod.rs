@@ -17,10 +17,7 @@ use async_trait::async_trait;
 use backon::Retryable;
 use shard::{Ending, Reader, Shared};
 pub use stream::{Description, Stream};
-use tokio::{
-    sync::{Semaphore, mpsc::Sender},
-    task::JoinSet,
-};
+use tokio::{sync::mpsc::Sender, task::JoinSet};
 
 use super::{Event, Gap, Page, Reach, Resume, Source};
 use crate::{
@@ -53,11 +50,12 @@ struct Survey {
 impl Kinesis {
     pub async fn open(
         config: &KinesisConfig,
+        aws: &Aws,
         fetch_bytes: usize,
         clock: Clock,
         board: Arc<Board>,
     ) -> Result<Self> {
-        let client = aws_sdk_kinesis::Client::new(Aws::assuming(config.role_arn.clone()).config().await?);
+        let client = aws_sdk_kinesis::Client::new(&*aws.config().await?);
         let stream = Stream::new(client, config.stream.clone());
         Ok(Self { stream, consumer: config.consumer.clone(), fetch_bytes, clock, board })
     }
@@ -89,18 +87,22 @@ impl Kinesis {
     ) -> Result<Survey> {
         let Description { arn, created, .. } = survey.description.clone();
         let identity = Position::Stream { arn: arn.clone(), created };
+        let fetch_bytes = if from.is_second { self.fetch_bytes / 4 } else { self.fetch_bytes };
         let shared = Arc::new(Shared {
             client: self.stream.client.clone(),
             consumer_arn: match &self.consumer {
-                Some(name) => Some(self.stream.register(&arn, name).await?),
-                None => None,
+                // A second subscription to a shard would end the first, so a second read polls.
+                Some(name) if !from.is_second => Some(self.stream.register(&arn, name).await?),
+                _ => None,
             },
             stream_arn: arn,
             retention_hours: survey.description.retention_hours.into(),
             start: from.start,
+            is_second: from.is_second,
             max_page_records: from.max_page_records,
-            fetching: Semaphore::new(self.fetch_bytes),
-            fetch_bytes: self.fetch_bytes,
+            #[expect(clippy::disallowed_types)]
+            fetching: tokio::sync::Semaphore::new(fetch_bytes),
+            fetch_bytes,
             out: out.clone(),
             clock: self.clock.clone(),
             board: self.board.clone(),

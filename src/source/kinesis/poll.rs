@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use aws_sdk_kinesis::{operation::get_records::GetRecordsOutput, types::StartingPosition};
+use backon::Retryable;
 use tokio::time::Instant;
 
-use super::shard::{Break, Reader};
-use crate::platform::{back_off, backoff};
+use super::shard::{Break, Reader, Shared};
+use crate::platform::backoff;
 
 /// A shard allows five calls a second, shared by all its pollers.
 const BUSY_PACE: Duration = Duration::from_millis(220);
@@ -50,7 +51,7 @@ impl Reader {
                 }
             }
             // Past retention each reply costs a second call, which looks for a gap.
-            let is_slow = (count == 0 && behind == Some(0)) || self.may_be_trimmed();
+            let is_slow = (count == 0 && behind == Some(0)) || self.may_be_trimmed() || shared.is_second;
             tokio::time::sleep_until(began + if is_slow { IDLE_PACE } else { BUSY_PACE }).await;
         }
     }
@@ -64,20 +65,12 @@ impl Reader {
     }
 
     pub async fn get_records(&self, iterator: &str, limit: i32) -> Result<GetRecordsOutput, Break> {
-        let mut delays = backoff();
-        loop {
-            let request = self.shared.client.get_records().stream_arn(&self.shared.stream_arn);
-            match request
-                .shard_iterator(iterator)
-                .limit(limit)
-                .send()
-                .await
-                .map_err(|e| Break::of("GetRecords", e))
-            {
-                Err(Break::Throttled) => self.shared.board.metrics.source_throttles.inc(),
-                outcome => return outcome,
-            }
-            back_off(&mut delays).await;
-        }
+        let Shared { client, stream_arn, board, .. } = &*self.shared;
+        let attempt = || async {
+            let request = client.get_records().stream_arn(stream_arn).shard_iterator(iterator).limit(limit);
+            request.send().await.map_err(|error| Break::of("GetRecords", error))
+        };
+        let retrying = attempt.retry(backoff()).when(|error| matches!(error, Break::Throttled));
+        retrying.notify(|_, _| board.metrics.source_throttles.inc()).await
     }
 }

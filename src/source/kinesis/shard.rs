@@ -16,11 +16,11 @@ use aws_sdk_kinesis::{
     types::{self, ShardIteratorType, StartingPosition},
 };
 use chrono::TimeDelta;
-use tokio::sync::{Semaphore, mpsc::Sender};
+use tokio::sync::mpsc::Sender;
 
 use super::stream::time;
 use crate::{
-    model::{Clock, Place, Position, Record, SequenceNumber, ShardPosition, Start, Time},
+    model::{Clock, Offset, Position, Record, SequenceNumber, ShardPosition, Start, Time},
     observe::{Board, Trouble},
     platform::{aws::explain, back_off, backoff},
     source::{Event, Gap, PAGE_BYTES, Page, Reach},
@@ -34,9 +34,11 @@ pub struct Shared {
     pub consumer_arn: Option<String>,
     pub retention_hours: AtomicU32,
     pub start: Start,
+    pub is_second: bool,
     pub max_page_records: usize,
-    /// Bytes of replies that may be in memory, over all shards.
-    pub fetching: Semaphore,
+    /// Bytes of replies that may be in memory, over all shards. Each reader is a task of its own.
+    #[expect(clippy::disallowed_types)]
+    pub fetching: tokio::sync::Semaphore,
     pub fetch_bytes: usize,
     pub out: Sender<Event>,
     pub clock: Clock,
@@ -121,11 +123,11 @@ impl Reader {
             match outcome {
                 Ok(children) => {
                     self.position.ended = true;
-                    return Ok((self.id, self.position, Ending::Closed(children)));
+                    return Ok((self.id.clone(), self.position.clone(), Ending::Closed(children)));
                 }
                 Err(Break::NotFound) => {
                     tokio::time::sleep(Duration::from_secs(1)).await;
-                    return Ok((self.id, self.position, Ending::NotFound));
+                    return Ok((self.id.clone(), self.position.clone(), Ending::NotFound));
                 }
                 Err(Break::Reopen) => {}
                 Err(Break::Throttled) => self.shared.board.metrics.source_throttles.inc(),
@@ -133,10 +135,20 @@ impl Reader {
                     self.is_troubled = true;
                     let trouble =
                         Trouble::error(format!("cannot read {}: {error:#}", self.id), ACCESS_ADVICE);
-                    self.shared.board.set_trouble(&format!("source/{}", self.id), Some(trouble));
+                    self.shared.board.set_trouble(&self.trouble_kind(), Some(trouble));
                 }
             }
             back_off(&mut delays).await;
+        }
+    }
+
+    fn trouble_kind(&self) -> String {
+        format!("{}/{}", if self.shared.is_second { "second_read" } else { "source" }, self.id)
+    }
+
+    fn end_trouble(&mut self) {
+        if std::mem::take(&mut self.is_troubled) {
+            self.shared.board.set_trouble(&self.trouble_kind(), None);
         }
     }
 
@@ -208,9 +220,7 @@ impl Reader {
             return Err(Break::Reopen);
         }
         self.replies += 1;
-        if std::mem::take(&mut self.is_troubled) {
-            self.shared.board.set_trouble(&format!("source/{}", self.id), None);
-        }
+        self.end_trouble();
         let (mut page, mut bytes, mut records) = (Vec::new(), 0, records.into_iter().peekable());
         while let Some(record) = records.next() {
             let arrived = record.approximate_arrival_timestamp.as_ref().map_or(asked_at, time);
@@ -220,7 +230,7 @@ impl Reader {
             if is_full || records.peek().is_none() {
                 (self.position.last, self.position.read_to) = (Some((sequence.clone(), arrived)), arrived);
             }
-            page.push(Record { data: data.into(), place: Place::Sequence(sequence) });
+            page.push(Record { data: data.into(), offset: Offset::Sequence(sequence, arrived) });
             if is_full && records.peek().is_some() {
                 self.send_page(std::mem::take(&mut page), Reach::Behind(Some(arrived))).await?;
                 bytes = 0;
@@ -247,5 +257,12 @@ impl Reader {
     async fn send(&self, event: Event) -> Result<(), Break> {
         // The pipeline has stopped, and is about to drop us.
         self.shared.out.send(event).await.map_err(|_| Break::Reopen)
+    }
+}
+
+/// A shard's trouble must not outlive its reader, as when the stream is recreated.
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.end_trouble();
     }
 }

@@ -2,18 +2,24 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use aws_sdk_kinesis::{
     Client,
     error::ProvideErrorMetadata,
     primitives::DateTime,
-    types::{ConsumerStatus, ShardIteratorType},
+    types::{ConsumerDescription, ConsumerStatus, ShardIteratorType},
 };
+use backon::Retryable;
 
 use crate::{
-    model::{Stop, Time},
-    platform::aws::explain,
+    model::{Outage, Stop, Time},
+    platform::{
+        aws::{Call, explain},
+        backoff,
+    },
 };
+
+const SECONDS_TO_REGISTER: u32 = 120;
 
 pub struct Stream {
     pub(super) client: Client,
@@ -83,38 +89,44 @@ impl Stream {
         reply.map(drop).map_err(|error| self.failure("GetRecords", error))
     }
 
+    /// None if it is not registered.
+    pub async fn consumer(&self, arn: &str, name: &str) -> Result<Option<ConsumerDescription>> {
+        let describe = || self.client.describe_stream_consumer().stream_arn(arn).consumer_name(name).send();
+        let retrying =
+            describe.retry(backoff().take(10)).when(|error| error.code() == Some("LimitExceededException"));
+        match retrying.await {
+            Ok(reply) => Ok(reply.consumer_description),
+            Err(error) if error.code() == Some("ResourceNotFoundException") => Ok(None),
+            Err(error) => Err(failure_on(&format!("{arn}/consumer/{name}"), "DescribeStreamConsumer", error)),
+        }
+    }
+
     /// Returns the fan-out consumer's ARN once it is active.
-    pub(super) async fn register(&self, arn: &str, consumer: &str) -> Result<String> {
-        loop {
-            match self.client.describe_stream_consumer().stream_arn(arn).consumer_name(consumer).send().await
-            {
-                Ok(reply) => {
-                    if let Some(found) =
-                        reply.consumer_description.filter(|c| c.consumer_status == ConsumerStatus::Active)
+    pub async fn register(&self, arn: &str, name: &str) -> Result<String> {
+        for _ in 0..SECONDS_TO_REGISTER {
+            match self.consumer(arn, name).await? {
+                Some(found) if found.consumer_status == ConsumerStatus::Active => {
+                    return Ok(found.consumer_arn);
+                }
+                Some(_) => {}
+                None => {
+                    let request = self.client.register_stream_consumer().stream_arn(arn).consumer_name(name);
+                    // Another worker may have been quicker.
+                    if let Err(error) = request.send().await
+                        && error.code() != Some("ResourceInUseException")
                     {
-                        return Ok(found.consumer_arn);
+                        return Err(self.failure("RegisterStreamConsumer", error));
                     }
                 }
-                Err(error) if error.code() == Some("ResourceNotFoundException") => {
-                    match self
-                        .client
-                        .register_stream_consumer()
-                        .stream_arn(arn)
-                        .consumer_name(consumer)
-                        .send()
-                        .await
-                    {
-                        Err(error) if error.code() != Some("ResourceInUseException") => {
-                            return Err(self.failure("RegisterStreamConsumer", error));
-                        }
-                        _ => {}
-                    }
-                }
-                Err(error) if error.code() == Some("LimitExceededException") => {}
-                Err(error) => return Err(self.failure("DescribeStreamConsumer", error)),
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
+        bail!("consumer {name} of {arn} is still not active after {SECONDS_TO_REGISTER} s")
+    }
+
+    pub async fn deregister(&self, consumer_arn: &str) -> Result<()> {
+        let reply = self.client.deregister_stream_consumer().consumer_arn(consumer_arn).send().await;
+        reply.map(drop).map_err(|error| failure_on(consumer_arn, "DeregisterStreamConsumer", error))
     }
 
     fn failure(
@@ -128,9 +140,27 @@ impl Stream {
                 "source.stream: Kinesis has no stream {stream} in this account and region"
             ))
             .into(),
-            _ => explain(call, error).context(format!("cannot reach Kinesis stream {stream}")),
+            _ => failure_on(&format!("stream {stream}"), call, error),
         }
     }
+}
+
+fn failure_on(
+    resource: &str,
+    call: &str,
+    error: impl ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
+) -> anyhow::Error {
+    let call_made = match error.code() {
+        Some("KMSAccessDeniedException") => Call::new("kms:Decrypt", "the stream's key (source.kms_key)"),
+        _ => Call::new(&format!("kinesis:{call}"), resource),
+    };
+    let is_outage = error.code().is_none_or(|code| {
+        ["InternalFailure", "ServiceUnavailable", "LimitExceeded", "Throttling"]
+            .iter()
+            .any(|kind| code.starts_with(kind))
+    });
+    let error = explain(call, error);
+    if is_outage { Outage(error).into() } else { error }.context(call_made)
 }
 
 pub(super) fn time(time: &DateTime) -> Time {

@@ -7,6 +7,7 @@ use axum::{
     body::Bytes,
     extract::DefaultBodyLimit,
     http::{HeaderMap, Method, StatusCode, Uri},
+    response::IntoResponse,
 };
 use tokio::{net::TcpListener, runtime::Runtime};
 
@@ -53,9 +54,9 @@ pub fn serve(handler: impl Fn(Request) -> (u16, String) + Send + Sync + 'static)
     serve_with(&[], handler)
 }
 
-pub fn serve_with(
+pub fn serve_with<Body: IntoResponse + Send + 'static>(
     headers: &'static [(&str, &str)],
-    handler: impl Fn(Request) -> (u16, String) + Send + Sync + 'static,
+    handler: impl Fn(Request) -> (u16, Body) + Send + Sync + 'static,
 ) -> String {
     let (listener, handler) =
         (RUNTIME.block_on(TcpListener::bind("127.0.0.1:0")).unwrap(), Arc::new(handler));

@@ -8,17 +8,20 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Value, json};
 
-use super::http::serve;
+use super::http::serve_with;
 
 const SHARDS_A_PAGE: usize = 3;
+/// Where a subscription to a shard with no record yet continues.
+const BEFORE_FIRST: &str = "3";
 
 #[derive(Default)]
 pub struct Stream {
     pub shards: Vec<Shard>,
     pub created: f64,
-    /// Error codes for the next GetRecords calls.
+    /// Error codes for the next GetRecords or SubscribeToShard calls.
     pub failures: VecDeque<&'static str>,
     pub records_served: usize,
+    pub subscriptions: usize,
 }
 
 #[derive(Default)]
@@ -26,6 +29,8 @@ pub struct Shard {
     /// Each already as a reply has it, with its arrival time.
     records: Vec<(f64, Arc<str>)>,
     pub trimmed: usize,
+    /// It closed longer ago than the retention, and is no longer listed.
+    pub is_expired: bool,
     /// How far behind its tip every reply claims to be.
     pub behind_ms: u64,
 }
@@ -40,11 +45,18 @@ impl Stream {
             Self { shards: (0..shards).map(|_| Shard::default()).collect(), created: 1e9, ..Self::default() };
         let stream = Arc::new(Mutex::new(stream));
         let served = stream.clone();
-        let address = serve(move |request| {
+        let address = serve_with(&[], move |request| {
             let call = request.header("x-amz-target").rsplit('.').next().unwrap();
-            match served.lock().unwrap().answer(call, &request.json()) {
+            let (mut stream, request) = (served.lock().unwrap(), request.json());
+            let reply = match call {
+                "SubscribeToShard" => stream.subscription(&request),
+                _ => stream.answer(call, &request).map(String::into_bytes),
+            };
+            match reply {
                 Ok(reply) => (200, reply),
-                Err(code) => (400, json!({"__type": code, "message": "from the stub"}).to_string()),
+                Err(code) => {
+                    (400, json!({"__type": code, "message": "from the stub"}).to_string().into_bytes())
+                }
             }
         });
         (stream, address)
@@ -52,7 +64,7 @@ impl Stream {
 
     pub fn put(&mut self, shard: usize, record: &str, arrived: f64) {
         let records = &mut self.shards[shard].records;
-        let (sequence, data) = (format!("4{:055}", records.len()), STANDARD.encode(record));
+        let (sequence, data) = (sequence_number(records.len()), STANDARD.encode(record));
         let text = format!(
             r#"{{"SequenceNumber":"{sequence}","ApproximateArrivalTimestamp":{arrived},"Data":"{data}","PartitionKey":"k"}}"#
         );
@@ -72,22 +84,22 @@ impl Stream {
             "ListShards" => {
                 let first: usize = text("NextToken").parse().unwrap_or(0);
                 let end = self.shards.len().min(first + SHARDS_A_PAGE);
-                let shards: Vec<_> =
-                    (first..end).map(|id| json!({"ShardId": format!("shardId-{id}")})).collect();
+                let shards: Vec<_> = (first..end)
+                    .filter(|&id| !self.shards[id].is_expired)
+                    .map(|id| json!({"ShardId": format!("shardId-{id}")}))
+                    .collect();
                 json!({"Shards": shards, "NextToken": (end < self.shards.len()).then(|| end.to_string())})
             }
+            "DescribeStreamConsumer" => json!({"ConsumerDescription": {
+                "ConsumerName": "c", "ConsumerARN": "arn:aws:kinesis:us-east-1:000000000000:stream/s/consumer/c:1",
+                "ConsumerStatus": "ACTIVE", "ConsumerCreationTimestamp": 1, "StreamARN": text("StreamARN"),
+            }}),
             "GetShardIterator" => {
-                let id: usize = text("ShardId")["shardId-".len()..].parse().unwrap();
-                let at = match text("ShardIteratorType") {
-                    "AFTER_SEQUENCE_NUMBER" => {
-                        text("StartingSequenceNumber")[1..].parse::<usize>().unwrap() + 1
-                    }
-                    "AT_TIMESTAMP" => self.shards[id]
-                        .records
-                        .partition_point(|(arrived, _)| Some(*arrived) < request["Timestamp"].as_f64()),
-                    _ => 0,
-                };
-                json!({"ShardIterator": format!("{id}/{at}")})
+                let start = json!({
+                    "Type": text("ShardIteratorType"), "SequenceNumber": text("StartingSequenceNumber"),
+                    "Timestamp": request["Timestamp"],
+                });
+                json!({"ShardIterator": self.iterator(text("ShardId"), &start)?})
             }
             "GetRecords" => {
                 return self.records(text("ShardIterator"), request["Limit"].as_u64().unwrap() as usize);
@@ -97,9 +109,43 @@ impl Stream {
         Ok(reply.to_string())
     }
 
+    fn iterator(&self, shard: &str, start: &Value) -> Result<String, &'static str> {
+        let id: usize = shard["shardId-".len()..].parse().unwrap();
+        let records = &self.shards[id].records;
+        let at = match (start["Type"].as_str().unwrap(), start["SequenceNumber"].as_str()) {
+            ("AFTER_SEQUENCE_NUMBER", Some(BEFORE_FIRST)) => 0,
+            ("AFTER_SEQUENCE_NUMBER", Some(sequence)) => sequence[1..].parse::<usize>().unwrap() + 1,
+            ("AT_TIMESTAMP", _) => {
+                records.partition_point(|(arrived, _)| Some(*arrived) < start["Timestamp"].as_f64())
+            }
+            _ => 0,
+        };
+        // Such as a sequence number of the stream before it was recreated.
+        if at > records.len() {
+            Err("InvalidArgumentException")
+        } else {
+            Ok(format!("{}/{id}/{at}", self.created))
+        }
+    }
+
+    /// One event of a few records, after which the subscription ends as if its five minutes were up.
+    fn subscription(&mut self, request: &Value) -> Result<Vec<u8>, &'static str> {
+        let iterator = self.iterator(request["ShardId"].as_str().unwrap(), &request["StartingPosition"])?;
+        let mut event: Value = serde_json::from_str(&self.records(&iterator, 5)?).unwrap();
+        let next: usize =
+            event["NextShardIterator"].as_str().unwrap().rsplit('/').next().unwrap().parse().unwrap();
+        event["ContinuationSequenceNumber"] =
+            next.checked_sub(1).map_or(BEFORE_FIRST.into(), sequence_number).into();
+        self.subscriptions += 1;
+        Ok([frame("initial-response", "{}"), frame("SubscribeToShardEvent", &event.to_string())].concat())
+    }
+
     fn records(&mut self, iterator: &str, limit: usize) -> Result<String, &'static str> {
         self.failures.pop_front().map_or(Ok(()), Err)?;
-        let (id, at) = iterator.split_once('/').unwrap();
+        let [created, id, at] = iterator.split('/').collect::<Vec<_>>()[..] else { panic!("{iterator}") };
+        if created != self.created.to_string() {
+            return Err("ExpiredIteratorException");
+        }
         let shard = &self.shards[id.parse::<usize>().unwrap()];
         // As in Kinesis, reading past retention is no error.
         let start = at.parse::<usize>().unwrap().clamp(shard.trimmed, shard.records.len());
@@ -108,8 +154,41 @@ impl Stream {
         let behind = shard.behind_ms.max(u64::from(end < shard.records.len()));
         self.records_served += records.len();
         Ok(format!(
-            r#"{{"Records":[{}],"NextShardIterator":"{id}/{end}","MillisBehindLatest":{behind}}}"#,
+            r#"{{"Records":[{}],"NextShardIterator":"{created}/{id}/{end}","MillisBehindLatest":{behind}}}"#,
             records.join(",")
         ))
     }
+}
+
+fn sequence_number(at: usize) -> String {
+    format!("4{at:055}")
+}
+
+/// A message of AWS's event stream encoding.
+fn frame(event: &str, payload: &str) -> Vec<u8> {
+    let add_checksum = |bytes: &mut Vec<u8>| {
+        let mut crc = flate2::Crc::new();
+        crc.update(bytes);
+        bytes.extend(crc.sum().to_be_bytes());
+    };
+    let mut headers = Vec::new();
+    for (name, value) in
+        [(":message-type", "event"), (":event-type", event), (":content-type", "application/json")]
+    {
+        const TEXT: u8 = 7;
+        let parts = [
+            &[name.len() as u8],
+            name.as_bytes(),
+            &[TEXT],
+            &(value.len() as u16).to_be_bytes(),
+            value.as_bytes(),
+        ];
+        headers.extend(parts.concat());
+    }
+    let mut message =
+        [16 + headers.len() + payload.len(), headers.len()].map(|n| (n as u32).to_be_bytes()).concat();
+    add_checksum(&mut message);
+    message.extend([&headers, payload.as_bytes()].concat());
+    add_checksum(&mut message);
+    message
 }

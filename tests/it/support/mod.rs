@@ -2,11 +2,45 @@ pub mod http;
 pub mod kinesis_stub;
 mod project;
 pub mod records;
+pub mod relay;
 pub mod services;
+pub mod source;
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
+};
 
 pub use project::{Project, SCHEMA, json_lines};
+
+/// Makes a module for each subject, with a test for each function, which takes the subject.
+macro_rules! on_each {
+    ([$($module:ident: $subject:expr),*], $tests:tt) => { $(on_each!($module, $subject, $tests);)* };
+    ($module:ident, $subject:expr, [$($test:ident),* $(,)?]) => {
+        mod $module {
+            use super::*;
+            $(#[test] fn $test() { super::$test($subject) })*
+        }
+    };
+}
+pub(crate) use on_each;
+
+/// Turns a fault on and off, from any thread.
+#[derive(Clone, Default)]
+pub struct Switch(Arc<AtomicBool>);
+
+impl Switch {
+    pub fn set(&self, is_on: bool) {
+        self.0.store(is_on, SeqCst);
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.0.load(SeqCst)
+    }
+}
 
 /// The limit only ends a test that would otherwise hang.
 #[track_caller]

@@ -223,6 +223,19 @@ impl Worker {
         json_lines(&self.get("/status").1).remove(0)
     }
 
+    /// Waits until a table of the schema `public` is in this state, and returns its part of the status.
+    #[track_caller]
+    pub fn await_state(&self, table: &str, state: &str) -> Value {
+        let mut found = None;
+        eventually(&format!("{table} is {state}"), || {
+            let tables = self.status()["tables"].as_array().unwrap().clone();
+            found =
+                tables.into_iter().find(|it| it["name"] == format!("public.{table}") && it["state"] == state);
+            found.is_some()
+        });
+        found.unwrap()
+    }
+
     /// `name` includes any labels.
     pub fn metric(&self, name: &str) -> Option<f64> {
         self.get("/metrics")

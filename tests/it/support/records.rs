@@ -14,7 +14,12 @@ pub fn change(op: &str, table: &str, version: i64, image: &str) -> String {
 }
 
 pub fn upsert(id: i64, version: i64) -> String {
-    change("u", "t", version, &json!({"id": id, "note": format!("v{version}")}).to_string())
+    upsert_in("t", id, version)
+}
+
+/// For a table shaped like `t`.
+pub fn upsert_in(table: &str, id: i64, version: i64) -> String {
+    change("u", table, version, &json!({"id": id, "note": format!("v{version}")}).to_string())
 }
 
 pub fn delete(id: i64, version: i64) -> String {

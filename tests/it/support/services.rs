@@ -8,7 +8,10 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Value, json};
 
-use super::{Project, eventually, http::request};
+use super::{
+    Project, eventually,
+    http::{Request, request, serve},
+};
 
 pub fn service(name: &str) -> String {
     std::env::var(format!("TEST_{name}")).expect("this test needs its services; run it with tests/run")
@@ -49,11 +52,11 @@ pub fn bucket() -> String {
 }
 
 pub fn objects(bucket: &str) -> Vec<String> {
-    s3("GET", bucket, "").split("<Key>").skip(1).map(|rest| rest.split('<').next().unwrap().into()).collect()
+    keys_in(&s3("GET", bucket, ""))
 }
 
 pub struct Kinesis {
-    name: String,
+    pub name: String,
     emulator: &'static str,
 }
 
@@ -142,4 +145,43 @@ pub fn in_rest_catalog(project: Project, catalog: &str, url: Option<&str>) -> Pr
         "s3.region": "us-east-1", "s3.access-key-id": "test", "s3.secret-access-key": "test",
     });
     project
+}
+
+/// A new warehouse in the catalog that runs Iceberg's Java handlers, with its files in ministack's S3.
+pub fn in_java_catalog(project: Project, url: Option<&str>) -> Project {
+    let (bucket, server, storage) = (unique(), service("JAVA"), service("MINISTACK"));
+    call("s3", "PUT", &format!("{storage}/{bucket}"), "", "");
+    let url = url.unwrap_or(&server);
+    project.set(&format!("sink = {{ catalog = 'rest', warehouse = '{bucket}', url = '{url}/iceberg' }}"));
+    let mut project = project.env("AWS_ENDPOINT_URL", &storage);
+    project.catalog = json!({
+        "type": "rest", "uri": format!("{server}/iceberg"), "warehouse": bucket, "s3.endpoint": storage,
+        "s3.region": "us-east-1", "s3.access-key-id": "test", "s3.secret-access-key": "test",
+    });
+    project
+}
+
+/// That catalog, behind a proxy that answers 503 to the calls that `refuses` picks.
+pub fn in_faulty_catalog(
+    project: Project,
+    refuses: impl Fn(&Request) -> bool + Send + Sync + 'static,
+) -> Project {
+    let proxy = serve(move |sent| {
+        if refuses(&sent) {
+            return (503, String::new());
+        }
+        let url = format!("{}{}", service("JAVA"), sent.path);
+        request(&sent.method, &url, &[("content-type", "application/json")], sent.body.to_vec())
+    });
+    in_java_catalog(project, Some(&proxy))
+}
+
+/// The files of a warehouse that [`in_java_catalog`] made.
+pub fn warehouse_files(project: &Project) -> Vec<String> {
+    let url = format!("{}/{}", service("MINISTACK"), project.catalog["warehouse"].as_str().unwrap());
+    keys_in(&call("s3", "GET", &url, "", "").1)
+}
+
+pub fn keys_in(listing: &str) -> Vec<String> {
+    listing.split("<Key>").skip(1).map(|rest| rest.split('<').next().unwrap().into()).collect()
 }

@@ -8,31 +8,25 @@ use aws_sigv4::{
     sign::v4,
 };
 use reqwest::{
-    Client, Request, Url,
-    header::{AUTHORIZATION, HeaderValue},
+    Client, Request, RequestBuilder, Url,
+    header::{AUTHORIZATION, HeaderMap, HeaderValue},
 };
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
-use tokio::{sync::Mutex, time::Instant};
 
 use crate::{
     config::{OAuthConfig, RestConfig},
-    platform::aws::Aws,
+    platform::{
+        aws::Aws,
+        renewing::{Issued, Renewing},
+    },
 };
 
 pub enum Auth {
     None,
     Token(SecretString),
-    ClientCredentials {
-        config: OAuthConfig,
-        url: String,
-        client: Client,
-        token: Mutex<Option<(SecretString, Instant)>>,
-    },
-    SigV4 {
-        service: String,
-        aws: Aws,
-    },
+    ClientCredentials(Renewing<HeaderValue>),
+    SigV4 { service: String, aws: Aws },
 }
 
 impl Auth {
@@ -41,12 +35,8 @@ impl Auth {
             (Some(service), ..) => Self::SigV4 { service: service.clone(), aws: aws.clone() },
             (_, Some(oauth), _) => {
                 let url = oauth.url.clone().unwrap_or(default_oauth_url.into());
-                Self::ClientCredentials {
-                    config: oauth.clone(),
-                    url,
-                    client: client.clone(),
-                    token: Mutex::default(),
-                }
+                let (oauth, client) = (oauth.clone(), client.clone());
+                Self::ClientCredentials(Renewing::start(move || new_token(oauth.clone(), client.post(&url))))
             }
             (.., Some(token)) => Self::Token(token.clone()),
             _ => Self::None,
@@ -54,35 +44,31 @@ impl Auth {
     }
 
     pub async fn sign(&self, request: &mut Request) -> Result<()> {
-        let token = match self {
+        let header = match self {
             Self::None => return Ok(()),
             Self::SigV4 { service, aws } => return sign_for_aws(request, service, aws).await,
-            Self::Token(token) => token.clone(),
-            Self::ClientCredentials { config, url, client, token } => {
-                let mut token = token.lock().await;
-                match token.as_ref().filter(|(_, renew_at)| Instant::now() < *renew_at) {
-                    Some((token, _)) => token.clone(),
-                    None => token
-                        .insert(new_token(config, url, client).await.context("cannot get an OAuth2 token")?)
-                        .0
-                        .clone(),
-                }
-            }
+            Self::Token(token) => bearer(token)?,
+            Self::ClientCredentials(token) => token.get().await.context("cannot get an OAuth2 token")?,
         };
-        let mut header = HeaderValue::try_from(format!("Bearer {}", token.expose_secret().trim()))?;
-        header.set_sensitive(true);
         request.headers_mut().insert(AUTHORIZATION, header);
         Ok(())
     }
 
-    pub async fn forget_token(&self) {
-        if let Self::ClientCredentials { token, .. } = self {
-            *token.lock().await = None;
+    /// The catalog has refused the token in these headers.
+    pub fn replace_token(&self, sent: &HeaderMap) {
+        if let Self::ClientCredentials(token) = self {
+            token.replace(|current| sent.get(AUTHORIZATION) == Some(current));
         }
     }
 }
 
-async fn new_token(config: &OAuthConfig, url: &str, client: &Client) -> Result<(SecretString, Instant)> {
+fn bearer(token: &SecretString) -> Result<HeaderValue> {
+    let mut header = HeaderValue::try_from(format!("Bearer {}", token.expose_secret().trim()))?;
+    header.set_sensitive(true);
+    Ok(header)
+}
+
+async fn new_token(config: OAuthConfig, request: RequestBuilder) -> Result<Issued<HeaderValue>> {
     #[derive(Deserialize)]
     struct Reply {
         access_token: SecretString,
@@ -94,9 +80,10 @@ async fn new_token(config: &OAuthConfig, url: &str, client: &Client) -> Result<(
         ("client_secret", config.client_secret.expose_secret()),
         ("scope", &config.scope),
     ];
-    let reply: Reply = client.post(url).form(&form).send().await?.error_for_status()?.json().await?;
+    let reply = async { request.form(&form).send().await?.error_for_status()?.json().await };
+    let reply: Reply = reply.await.map_err(reqwest::Error::without_url)?;
     let lifetime = Duration::from_secs(reply.expires_in.unwrap_or(3600).into());
-    Ok((reply.access_token, Instant::now() + lifetime / 2))
+    Ok(Issued { value: bearer(&reply.access_token)?, lifetime: Some(lifetime) })
 }
 
 async fn sign_for_aws(request: &mut Request, service: &str, aws: &Aws) -> Result<()> {

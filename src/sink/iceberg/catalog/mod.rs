@@ -1,7 +1,8 @@
-//! The three things that we need of a catalog. The `iceberg` crate's own trait cannot commit
+//! The few things that we need of a catalog. The `iceberg` crate's own trait cannot commit
 //! position deletes, and retries a commit on a newer snapshot without telling its caller.
 
 mod auth;
+mod calls;
 mod rest;
 mod sqlite;
 
@@ -11,11 +12,15 @@ use anyhow::Result;
 use async_trait::async_trait;
 use iceberg::spec::{Schema, TableMetadata, TableMetadataBuildResult, UnboundPartitionSpec};
 
+use super::warehouse::Warehouse;
 use crate::{config::CatalogConfig, model::TableName, platform::aws::Aws};
 
 #[async_trait]
 pub trait Catalog: Send + Sync {
     async fn load(&self, name: &TableName) -> Result<Option<Loaded>>;
+
+    /// It is no error if it exists.
+    async fn create_namespace(&self, name: &str) -> Result<()>;
 
     /// Creates the table and its namespace. It is no error if they exist.
     async fn create(&self, name: &TableName, table: NewTable) -> Result<()>;
@@ -23,6 +28,12 @@ pub trait Catalog: Send + Sync {
     /// Commits `next` only if the table's rows and schema are still those of `base`. After an
     /// error other than [`NotApplied`] the commit may have happened, or may yet.
     async fn swap(&self, name: &TableName, base: &Loaded, next: TableMetadataBuildResult) -> Result<Loaded>;
+
+    /// Removes snapshots, on the same terms as [`Self::swap`].
+    async fn expire(&self, name: &TableName, base: &Loaded, snapshots: &[i64]) -> Result<Loaded>;
+
+    /// Leaves the files, except on S3 Tables. Only `check --deep` drops a table.
+    async fn drop_table(&self, name: &TableName) -> Result<()>;
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -35,6 +46,15 @@ pub struct Loaded {
     pub location: Option<String>,
     /// `s3.*` settings and credentials that the catalog hands out.
     pub storage: HashMap<String, String>,
+    /// Set if the table's files must lie in this folder.
+    pub warehouse: Option<Warehouse>,
+}
+
+impl Loaded {
+    /// Someone sets `gc.enabled=false` when other tables share the files.
+    pub fn allows_deleting(&self) -> bool {
+        self.metadata.properties().get("gc.enabled").is_none_or(|value| value.eq_ignore_ascii_case("true"))
+    }
 }
 
 pub struct NewTable {

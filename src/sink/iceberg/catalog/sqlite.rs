@@ -16,7 +16,10 @@ use iceberg::spec::{
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
 use super::{Catalog, Loaded, NewTable, NotApplied, new_location};
-use crate::{model::TableName, sink::iceberg::files::Files};
+use crate::{
+    model::TableName,
+    sink::iceberg::{files::Files, warehouse::Warehouse},
+};
 
 const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS iceberg_namespace_properties (
@@ -31,6 +34,7 @@ const THIS_TABLE: &str = "catalog_name = 'default' AND table_namespace = ?1 AND 
 
 pub struct Sqlite {
     warehouse: PathBuf,
+    files: Files,
     connection: Arc<Mutex<Option<Connection>>>,
     /// Metadata files never change, so the last one of each table need not be parsed again.
     cache: Mutex<HashMap<TableName, Loaded>>,
@@ -38,7 +42,8 @@ pub struct Sqlite {
 
 impl Sqlite {
     pub fn new(warehouse: PathBuf) -> Self {
-        Self { warehouse, connection: Arc::default(), cache: Mutex::default() }
+        let files = Files::local(Some(Warehouse(warehouse.clone())));
+        Self { warehouse, files, connection: Arc::default(), cache: Mutex::default() }
     }
 
     async fn with<T: Send + 'static>(
@@ -67,16 +72,20 @@ impl Sqlite {
         .await?
     }
 
-    async fn write_metadata(metadata: &TableMetadata, version: u64) -> Result<String> {
+    async fn write_metadata(&self, metadata: &TableMetadata, version: u64) -> Result<String> {
         let location =
             format!("{}/metadata/{version:05}-{}.metadata.json", metadata.location(), uuid::Uuid::new_v4());
-        Files::local().put(&location, serde_json::to_vec(metadata)?.into()).await?;
+        self.files.put(&location, serde_json::to_vec(metadata)?.into()).await?;
         Ok(location)
     }
 
     fn remember(&self, name: &TableName, metadata: TableMetadata, location: String) -> Loaded {
-        let loaded =
-            Loaded { metadata: Arc::new(metadata), location: Some(location), storage: HashMap::new() };
+        let loaded = Loaded {
+            metadata: Arc::new(metadata),
+            location: Some(location),
+            storage: HashMap::new(),
+            warehouse: Some(Warehouse(self.warehouse.clone())),
+        };
         self.cache.lock().expect("no panic").insert(name.clone(), loaded.clone());
         loaded
     }
@@ -98,9 +107,13 @@ impl Catalog for Sqlite {
         if let Some(cached) = cached.filter(|cached| cached.location.as_ref() == Some(&location)) {
             return Ok(Some(cached));
         }
-        let metadata =
-            serde_json::from_slice(&Files::local().get(&location).await?).context(location.clone())?;
+        let metadata = serde_json::from_slice(&self.files.get(&location).await?).context(location.clone())?;
         Ok(Some(self.remember(name, metadata, location)))
+    }
+
+    /// A namespace is only a row, which comes with its first table.
+    async fn create_namespace(&self, _: &str) -> Result<()> {
+        Ok(())
     }
 
     async fn create(&self, name: &TableName, new: NewTable) -> Result<()> {
@@ -114,7 +127,7 @@ impl Catalog for Sqlite {
             FormatVersion::V2,
             new.properties,
         )?;
-        let location = Self::write_metadata(&builder.build()?.metadata, 0).await?;
+        let location = self.write_metadata(&builder.build()?.metadata, 0).await?;
         let TableName { schema, table } = name.clone();
         self.with(move |db| {
             db.execute("INSERT OR IGNORE INTO iceberg_namespace_properties VALUES ('default', ?1, 'exists', 'true')", [&schema])?;
@@ -131,7 +144,7 @@ impl Catalog for Sqlite {
     async fn swap(&self, name: &TableName, base: &Loaded, next: TableMetadataBuildResult) -> Result<Loaded> {
         let old = base.location.clone().unwrap_or_default();
         let version = old.rsplit('/').next().and_then(|file| file.split('-').next()?.parse::<u64>().ok());
-        let location = Self::write_metadata(&next.metadata, version.map_or(0, |version| version + 1)).await?;
+        let location = self.write_metadata(&next.metadata, version.map_or(0, |version| version + 1)).await?;
         let (TableName { schema, table }, new) = (name.clone(), location.clone());
         let sql = format!(
             "UPDATE iceberg_tables SET metadata_location = ?3, previous_metadata_location = ?4
@@ -153,13 +166,24 @@ impl Catalog for Sqlite {
             Err(error) => return Err(error),
         };
         if let Some(refusal) = refusal {
-            Files::local().delete(vec![location]).await.ok();
+            self.files.delete(vec![location]).await.ok();
             return Err(refusal.context(NotApplied));
         }
-        Files::local()
-            .delete(next.expired_metadata_logs.into_iter().map(|log| log.metadata_file).collect())
-            .await
-            .ok();
+        if base.allows_deleting() {
+            let expired = next.expired_metadata_logs.into_iter().map(|log| log.metadata_file);
+            self.files.delete(expired.collect()).await.ok();
+        }
         Ok(self.remember(name, next.metadata, location))
+    }
+
+    async fn expire(&self, name: &TableName, base: &Loaded, snapshots: &[i64]) -> Result<Loaded> {
+        let builder = TableMetadata::clone(&base.metadata).into_builder(base.location.clone());
+        self.swap(name, base, builder.remove_snapshots(snapshots).build()?).await
+    }
+
+    async fn drop_table(&self, name: &TableName) -> Result<()> {
+        let TableName { schema, table } = name.clone();
+        let sql = format!("DELETE FROM iceberg_tables WHERE {THIS_TABLE}");
+        self.with(move |db| db.execute(&sql, [schema, table])).await.map(drop)
     }
 }

@@ -1,0 +1,206 @@
+//! Opens one table in the background: claims it, rebuilds its index, and makes sure that it holds what we left in it.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result, anyhow, bail};
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::{Notify, oneshot};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    model::{Column, Digest, Key, Stop, TableSchema, Version},
+    pipeline::context::Context,
+    platform::{Pulse, cpu},
+    schema::classify,
+    state::TableIndex,
+    store::ledger::{self, LedgerFile},
+};
+
+/// An opening may take any time, but not this long without a sign of life.
+const SILENCE_LIMIT: Duration = Duration::from_secs(300);
+
+pub struct Opening {
+    outcome: oneshot::Receiver<Result<Opened>>,
+    pulse: Pulse,
+    _task: AbortOnDropHandle<()>,
+}
+
+pub struct Opened {
+    pub index: TableIndex,
+    pub pending_deletes: Vec<(Key, Version)>,
+    /// Files with tombstones from the future, which the index lacks. Only the loop may replace files.
+    pub poisoned: Vec<LedgerFile>,
+}
+
+impl Opening {
+    pub fn start(context: Arc<Context>, schema: Arc<TableSchema>, ended: Arc<Notify>) -> Self {
+        let (sender, outcome) = oneshot::channel();
+        let pulse = Pulse::default();
+        let opener = Opener { context, schema, pulse: pulse.clone() };
+        let task = tokio::spawn(async move {
+            let outcome = tokio::select! {
+                biased;
+                outcome = opener.open() => outcome,
+                () = opener.pulse.silent_for(SILENCE_LIMIT) => {
+                    Err(anyhow!("cannot open {}: no answer for five minutes", opener.schema.target))
+                }
+            };
+            sender.send(outcome).ok();
+            ended.notify_one();
+        });
+        Self { outcome, pulse, _task: AbortOnDropHandle::new(task) }
+    }
+
+    pub fn silence(&self) -> Duration {
+        self.pulse.silence()
+    }
+
+    /// None while it is under way.
+    pub fn outcome(&mut self) -> Option<Result<Opened>> {
+        match self.outcome.try_recv() {
+            Ok(outcome) => Some(outcome),
+            Err(oneshot::error::TryRecvError::Empty) => None,
+            Err(oneshot::error::TryRecvError::Closed) => {
+                Some(Err(anyhow!("opening it stopped unexpectedly")))
+            }
+        }
+    }
+}
+
+struct Opener {
+    context: Arc<Context>,
+    schema: Arc<TableSchema>,
+    pulse: Pulse,
+}
+
+impl Opener {
+    async fn open(&self) -> Result<Opened> {
+        let Self { context, schema, .. } = self;
+        let exists = context.sink.check(schema, &context.writer.mirror).await?;
+        self.pulse.beat();
+        context.lease.change().adopt_target(schema, exists, context.can_scan());
+        self.refuse_new_types()?;
+        context.lease.change().note_columns(schema, context.can_scan());
+        if !exists && !self.expects(Digest::default()) {
+            self.meet_damage("has been dropped").await?;
+        }
+
+        let index = match self.claim(&BTreeSet::new()).await {
+            Ok(index) => index,
+            Err(error) if Stop::of(&error).is_some() => return Err(error),
+            Err(error) => {
+                let lost = context.sink.lost_files(schema).await.unwrap_or_default();
+                let Some(first) = lost.first() else { return Err(error) };
+                // Without digests, it has been accepted as it is.
+                if !context.lease.manifest().table(&schema.name).digests.is_empty() {
+                    self.meet_damage(&format!("has lost {} of its files, first {first}", lost.len())).await?;
+                }
+                self.claim(&lost).await?
+            }
+        };
+        if !self.expects(index.digest) {
+            self.meet_damage(
+                "does not hold the rows that were committed: it was rolled back, recreated or edited",
+            )
+            .await?;
+        }
+        context.lease.change().note_opened(&schema.name, index.digest);
+        self.add_tombstones(index).await
+    }
+
+    /// Catches the changes to a column that a sink table's own schema does not show.
+    fn refuse_new_types(&self) -> Result<()> {
+        let manifest = self.context.lease.manifest();
+        let stored = &manifest.table(&self.schema.name).columns;
+        for Column { sink_name: name, sql_type, .. } in &self.schema.columns {
+            if let Some(old) = stored.get(name).filter(|old| classify(old).0 != classify(sql_type).0) {
+                bail!(Stop::Usage(format!(
+                    "column {name} of {} was {old}, and the schema now makes it {sql_type}. {}",
+                    self.schema.target,
+                    self.schema.new_target_advice()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    async fn claim(&self, without: &BTreeSet<String>) -> Result<TableIndex> {
+        let Self { context, schema, pulse } = self;
+        let mut index = TableIndex::new(schema.clone(), &context.budget, context.ceiling(Version::default()));
+        let mut load = |found| {
+            pulse.beat();
+            Ok(cpu::in_place(|| index.load_found(found))?)
+        };
+        let opened = context.sink.open(schema, without, &context.writer, &mut load).await;
+        opened.with_context(|| format!("cannot open {}", schema.target))?;
+        Ok(index)
+    }
+
+    async fn add_tombstones(&self, mut index: TableIndex) -> Result<Opened> {
+        let lease = &self.context.lease;
+        let files = lease.manifest().table(&self.schema.name).ledger.clone();
+        let reads: Vec<_> = files.iter().map(|file| ledger::read(&lease.store, file)).collect();
+        let mut reads = stream::iter(reads).buffered(4);
+        let mut poisoned = Vec::new();
+        for file in &files {
+            let mut tombstones = reads.try_next().await?.unwrap_or_default();
+            self.pulse.beat();
+            tombstones.retain(|(_, version)| *version <= index.ceiling);
+            if tombstones.len() < file.entries {
+                poisoned.push(file.clone());
+            }
+            cpu::in_place(|| index.load_tombstones(&tombstones))?;
+        }
+        let pending_deletes = cpu::in_place(|| index.finish_loading())?;
+        self.pulse.beat();
+        Ok(Opened { index, pending_deletes, poisoned })
+    }
+
+    fn expects(&self, digest: Digest) -> bool {
+        !self.context.abilities.is_readable()
+            || self.context.lease.manifest().table(&self.schema.name).expects(digest)
+    }
+
+    /// Returns only if a scan will repair it.
+    async fn meet_damage(&self, what: &str) -> Result<()> {
+        let Self { context, schema, .. } = self;
+        if !context.can_scan() {
+            context.lease.change().note_damage(&schema.name);
+            context.lease.write().await?;
+            bail!(Stop::Attention(format!(
+                "sink table {} {what}. Add a [database] and the mirror repairs it. Or accept the table as it is with \
+                 `dsql-mirror checkpoint reset`, which reads again what the stream still has. {}, and then reset",
+                schema.target,
+                schema.new_target_advice()
+            )));
+        }
+        tracing::error!("sink table {} {what}; scanning the source to repair it", schema.target);
+        context.lease.change().repair(&schema.name);
+        context.lease.write().await
+    }
+}
+
+/// Mends what commit times in the future have left in a table that has just been opened.
+pub async fn heal(context: &Context, opened: &Opened) -> Result<()> {
+    let Opened { index, poisoned, .. } = opened;
+    let name = &index.table.name;
+    if index.future_rows > 0 {
+        tracing::warn!(
+            "{} rows of {name} have a commit time in the future; any change replaces them",
+            index.future_rows
+        );
+    }
+    if context.can_scan() && (index.future_rows > 0 || !poisoned.is_empty()) {
+        context.lease.change().want_full_scans([name], Version::at(context.clock.now()));
+    }
+    if !poisoned.is_empty() {
+        context.note_healing(&format!("the tombstones of {name}"));
+    }
+    for file in poisoned {
+        let mut tombstones = ledger::read(&context.lease.store, file).await?;
+        tombstones.retain(|(_, version)| *version <= index.ceiling);
+        let healed = ledger::write(&context.lease, &tombstones, file.stored_at).await?;
+        context.lease.change().replace_tombstones(name, std::slice::from_ref(file), healed);
+    }
+    Ok(())
+}

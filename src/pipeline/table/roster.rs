@@ -1,0 +1,213 @@
+//! All the tables. They join, open and leave one by one, and no table's index is rebuilt for another.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use futures::{StreamExt, stream};
+use tokio::{sync::Notify, time::Instant};
+
+use super::{
+    Access, Event, State, Table,
+    opening::{self, Opening},
+};
+use crate::{
+    model::{Fault, TableId, Version},
+    pipeline::{context::Context, patience::GIVE_UP_AFTER},
+    schema::Tables,
+    sink::{Pace, STEP_LIMIT},
+};
+
+/// Each holds several row groups in memory.
+const OPENINGS_AT_ONCE: usize = 4;
+/// An opening that has been silent for this long no longer holds up others.
+const QUIET: Duration = Duration::from_secs(30);
+const UPKEEP_AT_ONCE: usize = 16;
+
+pub struct Roster {
+    context: Arc<Context>,
+    tables: BTreeMap<TableId, Table>,
+    /// By name, which is the order in which people see them.
+    order: Vec<TableId>,
+    opening_ended: Arc<Notify>,
+    /// The highest commit time that any table held when it was opened.
+    newest: Version,
+}
+
+impl Roster {
+    pub fn new(context: Arc<Context>) -> Self {
+        Self {
+            context,
+            tables: BTreeMap::new(),
+            order: Vec::new(),
+            opening_ended: Arc::default(),
+            newest: Version(0),
+        }
+    }
+
+    /// First settles which of two tables that want one target has it. A table whose schema is the same is left alone.
+    pub fn match_schema(&mut self, tables: &mut Tables) {
+        let lease = &self.context.lease;
+        tables.favour_incumbents(|table| lease.manifest().is_incumbent(table));
+        let wanted = tables.wanted().map(ToString::to_string).collect();
+        lease.change().match_tables(
+            &wanted,
+            tables.mirrored.iter().map(|table| &**table),
+            self.context.can_scan(),
+        );
+
+        let mirrored = tables.mirrored.iter().map(|table| (&table.name, Ok(table.clone())));
+        let refused = tables.refused.iter().map(|(name, refusal)| (name, Err(refusal.reason.clone())));
+        let schemas: BTreeMap<_, _> = mirrored.chain(refused).collect();
+        let is_gone = |table: &Table| schemas.get(&table.name) != Some(&table.schema);
+        self.tables.extract_if(.., |_, table| is_gone(table)).for_each(|(_, mut table)| table.close());
+        self.order = schemas.keys().map(|name| name.id()).collect();
+        for (name, schema) in schemas {
+            self.tables
+                .entry(name.id())
+                .or_insert_with(|| Table::new(self.context.clone(), name.clone(), schema));
+        }
+    }
+
+    /// They are opened afresh when they next join.
+    pub fn clear(&mut self) {
+        self.order.clear();
+        std::mem::take(&mut self.tables).into_values().for_each(|mut table| table.close());
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Table> {
+        self.order.iter().map(|id| &self.tables[id])
+    }
+
+    /// It must be on the roster, as every table is that the session's normalizer knows.
+    pub fn get(&self, id: TableId) -> &Table {
+        &self.tables[&id]
+    }
+
+    pub fn get_mut(&mut self, id: TableId) -> &mut Table {
+        self.tables.get_mut(&id).expect("the table is on the roster")
+    }
+
+    /// Those that have one of these source names.
+    pub fn named<'a>(&'a mut self, names: &'a [String]) -> impl Iterator<Item = &'a mut Table> {
+        self.tables.values_mut().filter(|table| names.contains(&table.name.to_string()))
+    }
+
+    pub fn newest(&self) -> Version {
+        self.newest
+    }
+
+    /// Resolves when [`Self::tend`] may have an opening to finish.
+    pub async fn opening_ended(&self) {
+        self.opening_ended.notified().await;
+    }
+
+    /// Finishes and starts openings. Returns whether any table has been opened, and fails if none can go on.
+    pub async fn tend(&mut self) -> Result<bool> {
+        let mut has_opened = false;
+        for table in self.tables.values_mut() {
+            let Access::Opening(opening) = &mut table.access else { continue };
+            match opening.outcome() {
+                None => {}
+                Some(Ok(opened)) => {
+                    opening::heal(&self.context, &opened).await?;
+                    self.newest = self.newest.max(opened.index.newest);
+                    table.finish_opening(opened);
+                    has_opened = true;
+                }
+                Some(Err(error)) => {
+                    table.close();
+                    table.fail(Fault::of(&error))?;
+                }
+            }
+        }
+        if !self.context.until.is_service() {
+            self.give_up_on_the_failing();
+        }
+        if self.iter().all(|table| matches!(table.state, State::Paused(Some(_))))
+            && let Some(fault) = self.first_fault()
+        {
+            bail!(fault.cause.clone());
+        }
+        self.start_openings();
+        Ok(has_opened)
+    }
+
+    fn give_up_on_the_failing(&mut self) {
+        for table in self.tables.values_mut() {
+            let State::Failing { since, .. } = table.state else { continue };
+            // A table gets a place only if the sink is up, so its trouble is its own.
+            let limit = if table.place().is_some() { GIVE_UP_AFTER / 2 } else { GIVE_UP_AFTER };
+            if since.elapsed() >= limit && !table.state.may_try(Instant::now()) {
+                table.note(Event::GivenUp);
+            }
+        }
+    }
+
+    fn start_openings(&mut self) {
+        let now = Instant::now();
+        let room = OPENINGS_AT_ONCE.saturating_sub(self.lively_openings());
+        let is_due = |table: &&Table| matches!(table.access, Access::Closed) && table.state.may_try(now);
+        let mut due: Vec<_> = self.iter().filter(is_due).collect();
+        // Those that have failed must not keep the others from their turn.
+        due.sort_by_key(|table| {
+            if let State::Failing { rests_until, .. } = table.state { Some(rests_until) } else { None }
+        });
+        let schemas: Vec<_> =
+            due.into_iter().filter_map(|table| table.schema().cloned()).take(room).collect();
+        for schema in schemas {
+            let id = schema.id;
+            let opening = Opening::start(self.context.clone(), schema, self.opening_ended.clone());
+            self.get_mut(id).access = Access::Opening(opening);
+        }
+    }
+
+    fn lively_openings(&self) -> usize {
+        self.tables.values().filter_map(Table::opening_silence).filter(|silence| *silence < QUIET).count()
+    }
+
+    /// Whether the first attempt to open each table is over or has gone quiet, and the sink has been seen to be up.
+    pub fn has_started(&self) -> bool {
+        let is_awaited = |table: &Table| match &table.access {
+            Access::Closed => table.state == State::Sound,
+            Access::Opening(opening) => table.state == State::Sound && opening.silence() < QUIET,
+            Access::Open(_) => false,
+        };
+        let is_sink_up = self.iter().any(|table| table.index().is_some())
+            || self.iter().all(|table| table.state.is_paused());
+        is_sink_up && !self.iter().any(is_awaited)
+    }
+
+    /// For between commits, when a table that has no place is owed nothing.
+    pub fn mark_sound(&mut self) {
+        for table in self.tables.values_mut() {
+            if table.state != State::Sound
+                && table.is_writable()
+                && !table.has_rows_to_remove()
+                && table.place().is_none()
+            {
+                table.note(Event::Succeeded);
+            }
+        }
+    }
+
+    /// A step of upkeep for each table that `pace` gives one for. Returns whether the sink has more to do.
+    pub async fn keep_up(&mut self, pace: impl Fn(&Table) -> Option<Pace>) -> Result<bool> {
+        let board = &self.context.board;
+        let steps: Vec<_> =
+            self.tables.values_mut().filter_map(|table| Some((pace(table)?, table))).collect();
+        let steps: Vec<_> = steps.into_iter().map(|(pace, table)| table.keep_up(pace)).collect();
+        let mut steps = stream::iter(steps).buffer_unordered(UPKEEP_AT_ONCE);
+        let mut is_busy = false;
+        loop {
+            board.turning.expect_wait("the sink's upkeep", 3 * STEP_LIMIT);
+            let Some(step) = steps.next().await else { break };
+            is_busy |= step?;
+        }
+        board.turning.note_turn();
+        Ok(is_busy)
+    }
+
+    pub fn first_fault(&self) -> Option<&Fault> {
+        self.iter().find_map(|table| table.state.fault())
+    }
+}
