@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, ensure};
 use bytes::{Buf, BufMut};
+use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{Lease, Store};
@@ -49,10 +50,7 @@ pub async fn read(store: &Store, file: &LedgerFile) -> Result<Vec<(Key, Version)
 }
 
 pub async fn merge(lease: &Lease, files: &[LedgerFile]) -> Result<LedgerFile> {
-    let mut entries = Vec::new();
-    for file in files {
-        entries.extend(read(&lease.store, file).await?);
-    }
+    let mut entries = try_join_all(files.iter().map(|file| read(&lease.store, file))).await?.concat();
     entries.sort_unstable_by(|a, b| b.cmp(a));
     entries.dedup_by_key(|(key, _)| *key);
     write(lease, &entries, files.iter().map(|file| file.stored_at).max().unwrap_or_default()).await

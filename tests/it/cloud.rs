@@ -181,3 +181,16 @@ fn a_kill_between_a_compactions_commit_and_its_read_back_loses_nothing() {
     let expected: Vec<_> = (1..15).map(|id| (id, 10)).chain([(15, 20)]).collect();
     assert_eq!(versions(&project.outside("rows", "public.t")), expected);
 }
+
+#[test]
+fn opening_a_table_fetches_each_small_file_once() {
+    let project = in_java_catalog(Project::new(SCHEMA, "commit.max_records = 1"), None);
+    project.mirror(&(0..5).map(|id| upsert(id, 10)).collect::<Vec<_>>());
+    let fetches = Arc::new(AtomicU32::new(0));
+    let counted = fetches.clone();
+    let storage = relay(service("MINISTACK"), None, move |sent| {
+        counted.fetch_add(u32::from(sent.starts_with("GET") && sent.contains(".parquet")), SeqCst);
+    });
+    project.env("AWS_ENDPOINT_URL_S3", &storage).run();
+    assert_eq!(fetches.load(SeqCst), 5);
+}

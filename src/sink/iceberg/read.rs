@@ -8,7 +8,7 @@ use arrow_schema::{DataType, Schema, SchemaRef};
 use bytes::Bytes;
 use futures::{
     FutureExt, StreamExt, TryFutureExt, TryStreamExt,
-    future::BoxFuture,
+    future::{self, BoxFuture},
     stream::{self, BoxStream},
 };
 use object_store::{ObjectStore, ObjectStoreExt, path::Path};
@@ -25,11 +25,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     files::Files,
-    inventory::{Data, FileId},
+    inventory::{Data, FileId, READS_AT_ONCE},
 };
 use crate::platform::cpu;
 
 const BATCH_ROWS: usize = 8192;
+/// Fetched with a file's footer. That is all of most files that a single commit writes.
+const TAIL_BYTES: u64 = 64 << 10;
 
 /// Fields to read, by id, and the types to give them.
 #[derive(Clone)]
@@ -59,7 +61,8 @@ pub fn live_rows<T: Send + 'static>(
     each: impl Fn(Live) -> Result<T> + Clone + Send + Sync + 'static,
 ) -> BoxStream<'static, Result<BoxFuture<'static, Result<Vec<T>>>>> {
     let open = move |(id, data)| detached(Group::all(files.clone(), id, data, wanted.clone()));
-    let groups = stream::iter(data).map(open).buffered(4).map_ok(|groups| stream::iter(groups).map(Ok));
+    let groups =
+        stream::iter(data).map(open).buffered(READS_AT_ONCE).map_ok(|groups| stream::iter(groups).map(Ok));
     groups.try_flatten().map_ok(move |group: Group| detached(group.read(each.clone()))).boxed()
 }
 
@@ -85,7 +88,8 @@ struct Group {
 impl Group {
     async fn all(files: Files, file: FileId, data: Arc<Data>, wanted: Wanted) -> Result<Vec<Self>> {
         let size = data.entry.file.file_size_in_bytes();
-        let mut source = Source { store: files.store.clone(), path: files.path(data.path())?, size };
+        let source = Source::open(files.store.clone(), files.path(data.path())?, size).await;
+        let mut source = source.with_context(|| format!("cannot read {}", data.path()))?;
         let metadata = read_metadata(&mut source, &wanted).await;
         let metadata = metadata.with_context(|| format!("cannot read {}", data.path()))?;
         let mut next_row = 0;
@@ -173,6 +177,22 @@ struct Source {
     store: Arc<dyn ObjectStore>,
     path: Path,
     size: u64,
+    tail: Bytes,
+}
+
+impl Source {
+    async fn open(store: Arc<dyn ObjectStore>, path: Path, size: u64) -> object_store::Result<Self> {
+        let tail = store.get_range(&path, size.saturating_sub(TAIL_BYTES)..size).await?;
+        Ok(Self { store, path, size, tail })
+    }
+
+    /// None unless the whole range lies in the tail.
+    fn in_tail(&self, range: &Range<u64>) -> Option<Bytes> {
+        let tail_start = self.size.saturating_sub(TAIL_BYTES);
+        let start = range.start.checked_sub(tail_start)? as usize;
+        let end = range.end.checked_sub(tail_start)? as usize;
+        self.tail.get(start..end).map(|bytes| self.tail.slice_ref(bytes))
+    }
 }
 
 fn external(error: object_store::Error) -> ParquetError {
@@ -181,21 +201,27 @@ fn external(error: object_store::Error) -> ParquetError {
 
 impl AsyncFileReader for Source {
     fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, Result<Bytes, ParquetError>> {
-        self.store.get_range(&self.path, range).map_err(external).boxed()
+        match self.in_tail(&range) {
+            Some(bytes) => future::ok(bytes).boxed(),
+            None => self.store.get_range(&self.path, range).map_err(external).boxed(),
+        }
     }
 
     fn get_byte_ranges(
         &mut self,
         ranges: Vec<Range<u64>>,
     ) -> BoxFuture<'_, Result<Vec<Bytes>, ParquetError>> {
-        async move { self.store.get_ranges(&self.path, &ranges).await.map_err(external) }.boxed()
+        match ranges.iter().map(|range| self.in_tail(range)).collect() {
+            Some(parts) => future::ok(parts).boxed(),
+            None => async move { self.store.get_ranges(&self.path, &ranges).await.map_err(external) }.boxed(),
+        }
     }
 
     fn get_metadata<'a>(
         &'a mut self,
         _: Option<&'a ArrowReaderOptions>,
     ) -> BoxFuture<'a, Result<Arc<ParquetMetaData>, ParquetError>> {
-        let (reader, size) = (ParquetMetaDataReader::new().with_prefetch_hint(Some(64 << 10)), self.size);
-        reader.load_and_finish(self, size).map_ok(Arc::new).boxed()
+        let size = self.size;
+        ParquetMetaDataReader::new().load_and_finish(self, size).map_ok(Arc::new).boxed()
     }
 }
