@@ -5,6 +5,7 @@
     readers.py history CATALOG TABLE   each snapshot's summary and rows, one a line
     readers.py ACTION CATALOG TABLE    rewrite, expire, roll_back, drop, append, forbid_gc or create
     readers.py sql STATEMENTS          DuckDB's result as JSON lines
+    readers.py serve                   for each line [CATALOG, TABLE]: its rows, and all that its local files hold
 
 CATALOG is a JSON object of PyIceberg properties.
 """
@@ -17,6 +18,7 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyiceberg.catalog import Catalog, load_catalog
 
 
@@ -105,7 +107,23 @@ def change(action: str, catalog: Catalog, name: tuple[str, ...]) -> None:
         catalog.drop_table(name)
 
 
+def serve() -> None:
+    """Starting Python and its readers costs more than reading a small table."""
+    db = connect()
+    for line in sys.stdin:
+        properties, name = json.loads(line)
+        table = load_catalog("default", **properties).load_table(name)
+        found = as_json(db.from_arrow(table.scan().to_arrow()))
+        assert as_json(db.sql(f"FROM iceberg_scan('{table.metadata_location}')")) == found, "the readers disagree"
+        files = Path(table.location().removeprefix("file://")).rglob("*.parquet")
+        ever = [str(pq.read_table(file).to_pylist()) for file in files]
+        print(json.dumps({"rows": [json.loads(row) for row in found], "ever": ever}), flush=True)
+
+
 def main(action: str, *arguments: str) -> list[str]:
+    if action == "serve":
+        serve()
+        return []
     if action == "sql":
         return as_json(connect().sql(arguments[0]))
     catalog, name = load_catalog("default", **json.loads(arguments[0])), tuple(arguments[1].split(".", 1))

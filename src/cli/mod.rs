@@ -2,6 +2,7 @@
 
 #![allow(clippy::disallowed_methods, reason = "it draws the ids and seeds that it passes in")]
 
+mod adopt;
 mod backfill;
 mod check;
 mod checkpoint;
@@ -15,6 +16,7 @@ mod parts;
 mod pause;
 mod run;
 mod show;
+mod state;
 mod status;
 mod transform;
 mod verify;
@@ -73,8 +75,13 @@ enum Verb {
     Verify(verify::Args),
     /// Stop writing to tables, while the others go on. Each keeps its place
     Pause(pause::Args),
-    /// Let paused tables catch up and follow again
+    /// Let paused tables catch up and follow again, through any migration that they wait at
     Resume(pause::Args),
+    /// Make existing sink tables this mirror's: after a lost state store, or from another group
+    Adopt(adopt::Args),
+    /// Look after the state store
+    #[command(subcommand)]
+    State(state::Verb),
     /// Look after records that could not be applied
     #[command(subcommand)]
     DeadLetters(dead_letters::Verb),
@@ -133,6 +140,8 @@ async fn dispatch(Cli { verb, config }: Cli) -> Result<()> {
         Verb::Verify(args) => verify::run(args, parts()?).await,
         Verb::Pause(args) => pause::pause(args, parts()?).await,
         Verb::Resume(args) => pause::resume(args, parts()?).await,
+        Verb::Adopt(args) => adopt::run(args, parts()?).await,
+        Verb::State(verb) => state::run(verb, parts()?).await,
         Verb::DeadLetters(verb) => dead_letters::run(verb, parts()?).await,
         Verb::Checkpoint(verb) => checkpoint::run(verb, parts()?).await,
         Verb::Lambda => lambda::run(file).await,

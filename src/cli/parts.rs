@@ -9,15 +9,15 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use crate::{
     config::{Config, IcebergConfig, KinesisConfig, SinkConfig, SourceConfig},
     database::Database,
-    model::{Clock, KeySeed, Stop},
+    model::{Clock, KeySeed, Stop, Version},
     observe::{Board, logs},
     pipeline::{Pipeline, Until},
     platform::aws::Aws,
     scan::{SourceDatabase, sql::Sql},
-    schema::{self, Tables},
+    schema::{self, Catalog, Tables},
     sink::{Sink, firehose::Firehose, iceberg::Iceberg, postgres::Postgres},
     source::{Source, files::Files, kinesis::Kinesis},
-    store::{Candidate, Request, Store},
+    store::{Candidate, Manifest, Request, Store},
 };
 
 pub struct Parts {
@@ -59,18 +59,27 @@ impl Parts {
         })
     }
 
+    /// With the migrations that no worker has followed yet.
     pub async fn tables(&self) -> Result<Tables> {
-        let mut tables = schema::load(&self.config, self.database.as_deref()).await?;
-        if tables.has_contenders() {
-            let manifest = self.store().await?.manifest().await?.unwrap_or_default();
-            tables.favour_incumbents(|table| manifest.is_incumbent(table));
-        }
+        let catalog = self.catalog().await?;
+        self.follow(catalog, &self.store().await?.manifest().await?.unwrap_or_default())
+    }
+
+    pub async fn catalog(&self) -> Result<Catalog> {
+        schema::load(&self.config, self.database.as_deref()).await
+    }
+
+    pub fn follow(&self, catalog: Catalog, manifest: &Manifest) -> Result<Tables> {
+        let now = catalog.read_at().unwrap_or(Version::at(self.clock.now()));
+        let mut tables =
+            schema::follow(Arc::new(catalog), &manifest.known(), &self.config, now).map_err(Stop::Usage)?;
+        tables.favour_incumbents(|table| manifest.is_incumbent(table));
         Ok(tables)
     }
 
     /// For a verb that has no state store, and so cannot leave a table for later.
     pub async fn all_tables(&self) -> Result<Tables> {
-        Ok(schema::load(&self.config, self.database.as_deref()).await?.without_refusals()?)
+        Ok(schema::map(self.catalog().await?, &self.config).map_err(Stop::Usage)?.without_refusals()?)
     }
 
     /// The source names of the tables given, or of all.
@@ -158,6 +167,7 @@ impl Parts {
     pub async fn ask(&self, tables: Tables, request: Request, scanned: Vec<String>) -> Result<()> {
         let reads_source = match request {
             Request::Scan { .. } => true,
+            Request::Adopt { .. } => self.database.is_some(),
             // Only the stream can show that transactions are whole.
             Request::Replay(_) => self.config.commit.whole_transactions,
             _ => false,

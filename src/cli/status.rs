@@ -67,6 +67,12 @@ pub async fn run(format: Format, parts: Parts) -> Result<()> {
     print("")?;
     print_table(["table", "target", "rows", "newest change", "state"], tables)?;
     print("")?;
+    if !status.schema_changes.is_empty() {
+        for change in &status.schema_changes {
+            print(printable(&format!("{} {}: {}", change.at.format("%F %T"), change.table, change.change)))?;
+        }
+        print("")?;
+    }
     let shards = status.shards.into_iter().map(|shard| vec![shard.id, or_dash(shard.lag_seconds.map(span))]);
     Ok(print_table(["shard", "lag"], shards)?)
 }

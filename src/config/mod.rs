@@ -32,6 +32,8 @@ pub struct Config {
     /// The DSQL cluster and stream whose health is polled.
     pub upstream: Option<(String, String)>,
     pub schema: Option<SchemaConfig>,
+    /// `schema.on_change = "pause"`.
+    pub pauses_before_discarding: bool,
     pub database: Option<DatabaseConfig>,
     pub filter: TableFilter,
     pub tables: BTreeMap<TableName, TableConfig>,
@@ -63,6 +65,15 @@ impl Config {
     /// What is allowed but unwise, each with its remedy.
     pub fn warnings(&self) -> Vec<(String, String)> {
         catalog::warnings(&self.sink, self.commit.interval)
+    }
+
+    /// Whether a scan can make a sink table right. Firehose cannot be read back, so its scans delete nothing.
+    pub fn can_mend(&self) -> bool {
+        self.database.is_some() && !matches!(self.sink, SinkConfig::Firehose(_))
+    }
+
+    pub fn has_column_lists(&self) -> bool {
+        self.tables.values().any(|table| table.column_list().is_some())
     }
 
     pub fn parse(text: &str, folder: &Path) -> Result<Self> {
@@ -153,6 +164,14 @@ pub struct TableConfig {
     /// Old name to new.
     pub renamed: BTreeMap<String, String>,
     pub lookback: Option<Lookback>,
+}
+
+impl TableConfig {
+    /// With the name of its setting.
+    pub fn column_list(&self) -> Option<(&'static str, &Vec<String>)> {
+        let included = self.include_columns.as_ref().map(|list| ("include_columns", list));
+        included.or(self.exclude_columns.as_ref().map(|list| ("exclude_columns", list)))
+    }
 }
 
 #[derive(Clone, Debug)]

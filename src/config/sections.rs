@@ -33,12 +33,14 @@ pub fn read(document: toml::Table, folder: &Path) -> Result<Config, String> {
 fn config(mut root: Section, folder: &Path) -> Config {
     let (mut from, mut state) = (root.section("source"), root.section("state"));
     let mut to = root.section("sink");
+    let mut shape = root.section("schema");
     let sink = sink(&mut to, folder);
     let (source, commit) = (source(&mut from, folder), commit(root.section("commit"), &sink));
     let config = Config {
         start: from.parsed("start", str::parse).unwrap_or(Start::Earliest),
         upstream: upstream(&mut from),
-        schema: schema(root.section("schema"), folder),
+        schema: schema(&mut shape, folder),
+        pauses_before_discarding: shape.choice("on_change", &["follow", "pause"]) == "pause",
         database: database(root.section("database")),
         filter: filter(root.section("tables")),
         tables: tables(root.section("table")),
@@ -100,7 +102,7 @@ fn kms_key(section: &mut Section) -> Option<String> {
     })
 }
 
-fn schema(mut section: Section, folder: &Path) -> Option<SchemaConfig> {
+fn schema(section: &mut Section, folder: &Path) -> Option<SchemaConfig> {
     let (file, sql) = (section.text("file"), section.text("sql"));
     if file.is_some() && sql.is_some() {
         section.problem("sql", "give either this or `file`");

@@ -60,6 +60,8 @@ pub struct Fault {
 pub enum Next {
     Retry,
     Pause,
+    /// A pause that is expected, so a service stays up for the `resume` even if it has no other table.
+    Hold,
     /// The trouble is the worker's after all.
     Exit,
 }

@@ -5,6 +5,7 @@ mod change;
 mod chunk;
 mod errors;
 mod key;
+mod lineage;
 mod position;
 mod record;
 mod table;
@@ -15,6 +16,7 @@ pub use change::{Changes, Counts, Op, Origin};
 pub use chunk::{ChunkId, PieceRole};
 pub use errors::{Fault, Next, Outage, Stop};
 pub use key::{Digest, Key, KeySeed};
+pub use lineage::{ColumnNumber, FormerName, Identity, KnownColumn, Lineage, Newcomers, Played, Standing};
 pub use position::{Advance, FilePosition, Position, Positions, SequenceNumber, ShardPosition, Start};
 pub use record::{DeadLetter, MAX_RECORD_BYTES, Offset, Record};
 pub use table::{

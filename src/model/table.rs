@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
 
-use super::{Key, KeySeed};
+use super::{ColumnNumber, Identity, Key, KeySeed};
 
 pub const VERSION_COLUMN: &str = "_cdc_ts_ns";
 pub const RESCUED_COLUMN: &str = "_cdc_rescued";
@@ -105,10 +105,9 @@ pub struct Column {
     /// The name in the source database.
     pub name: String,
     pub sink_name: String,
-    /// Names that it had before, or will have, in records and in the sink.
+    pub number: ColumnNumber,
+    /// Its other names by the setting `renamed`, in records and in the sink.
     pub aliases: Vec<String>,
-    /// Names that the schema file says it had. Only `renamed` makes them aliases.
-    pub formerly: Vec<String>,
     /// The type as PostgreSQL's `format_type` spells it.
     pub sql_type: String,
     pub kind: Kind,
@@ -133,6 +132,7 @@ pub struct TableSchema {
     pub id: TableId,
     pub name: TableName,
     pub target: TableName,
+    pub identity: Identity,
     pub columns: Vec<Column>,
     /// Indexes into `columns`, in key order.
     pub key: Vec<usize>,
@@ -147,6 +147,16 @@ pub struct TableSchema {
 impl TableSchema {
     pub fn key_columns(&self) -> impl Iterator<Item = &Column> {
         self.key.iter().map(|&at| &self.columns[at])
+    }
+
+    /// The names that migrations have taken from a column.
+    pub fn former_names_of(&self, column: &Column) -> impl Iterator<Item = &String> {
+        let number = column.number;
+        self.identity
+            .former_names
+            .iter()
+            .filter(move |former| former.number == number)
+            .map(|former| &former.name)
     }
 
     /// The layout of every batch of rows: the columns, then the version, then rescued values.

@@ -4,11 +4,12 @@ pub mod chunks;
 mod envelope;
 pub mod flat;
 pub mod json;
+mod misfits;
 mod rows;
 mod values;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
@@ -16,6 +17,7 @@ use bytes::Bytes;
 use chunks::Piece;
 use envelope::{Envelope, Event};
 use json::{Field, Object};
+pub use misfits::{Misfit, Misfits};
 use rows::{Layout, Rows};
 
 use crate::{
@@ -25,9 +27,6 @@ use crate::{
     },
     schema::Tables,
 };
-
-/// Tables, or columns of tables, that the schema does not know.
-pub type Unknown = BTreeSet<(TableName, Option<String>)>;
 
 /// What some records turned out to be.
 #[derive(Debug, Default)]
@@ -40,10 +39,12 @@ pub struct Parsed {
     pub marks: Vec<Mark>,
     /// The `data` of rows seen in the watermark table.
     pub markers: Vec<(String, Version)>,
-    pub unknown: Unknown,
+    pub misfits: Misfits,
     /// How many records each refused table had.
     pub refused: BTreeMap<TableId, u64>,
     pub excluded: u64,
+    /// Records from before a migration that no longer fit their table, and that a scan stands in for.
+    pub superseded: u64,
     pub rescued: u64,
     pub newest: Version,
 }
@@ -77,6 +78,11 @@ impl Normalizer {
         for (at, table) in tables.mirrored.iter().enumerate() {
             by_name.entry(table.name.schema.clone()).or_default().insert(table.name.table.clone(), at);
         }
+        for (former, present) in &tables.former_names {
+            if let Some(at) = tables.mirrored.iter().position(|table| Some(&table.name) == present.as_ref()) {
+                by_name.entry(former.schema.clone()).or_default().insert(former.table.clone(), at);
+            }
+        }
         let layouts = tables.mirrored.iter().cloned().map(Layout::new).collect();
         let by_id = tables.mirrored.iter().map(|table| table.id).zip(0..).collect();
         Self { tables, layouts, by_name, by_id, ignores_the_rest: false, seed, marks_transactions }
@@ -96,6 +102,10 @@ impl Normalizer {
 
     pub fn tables(&self) -> &[Arc<TableSchema>] {
         &self.tables.mirrored
+    }
+
+    pub fn passes_over_the_unknown(&self) -> bool {
+        self.tables.passes_over_the_unknown
     }
 
     /// It must be one of [`Self::tables`].
@@ -225,7 +235,7 @@ impl<'n> Pass<'n> {
         self.mark(envelope, waits.is_none());
         if let Some(claim) = waits {
             if self.normalizer.find(&event).is_none() {
-                self.out.unknown.insert((event.name(), None));
+                self.out.misfits.note(&event.name(), Misfit::Table(Vec::new()), event.version);
             }
             return Ok(Some((claim.chunk.clone(), PieceRole::Main { total: claim.total })));
         }
@@ -244,26 +254,48 @@ impl<'n> Pass<'n> {
         if *ignores_the_rest {
             return self.normalizer.find(event).is_none();
         }
-        let name = event.name();
+        let Some(name) = self.present_name(event) else { return true };
         !tables.filter.admits(&name) || tables.keyless.contains(&name)
     }
 
-    fn apply(&mut self, event: &Event, image: &[Field]) -> Result<(), String> {
-        if let Some(table) = self.normalizer.find(event) {
-            return self.push(table, event.op, event.version, image);
-        }
+    /// None if the schema file has dropped the table.
+    fn present_name(&self, event: &Event) -> Option<TableName> {
         let name = event.name();
-        if self.normalizer.tables.refused.contains_key(&name) {
+        self.normalizer.tables.former_names.get(&name).cloned().unwrap_or(Some(name))
+    }
+
+    fn apply(&mut self, event: &Event, image: &[Field]) -> Result<(), String> {
+        let tables = &self.normalizer.tables;
+        if let Some(table) = self.normalizer.find(event) {
+            let outcome = self.push(table, event.op, event.version, image);
+            let is_doubted = || {
+                tables
+                    .doubted_until
+                    .get(&tables.mirrored[table].id)
+                    .is_some_and(|until| event.version <= *until)
+            };
+            // The key may be under that name, and the misfit raises a doubt.
+            let has_unknown_name = || !self.normalizer.layouts[table].knows_all(image, event.version);
+            if outcome.is_err() && (is_doubted() || (tables.passes_over_the_unknown && has_unknown_name())) {
+                self.out.superseded += 1;
+                return Ok(());
+            }
+            return outcome;
+        }
+        let name = self.present_name(event).unwrap_or_else(|| event.name());
+        if tables.refused.contains_key(&name) {
             *self.out.refused.entry(name.id()).or_default() += 1;
             return Ok(());
         }
-        if self.normalizer.tables.watermarks.as_ref() == Some(&name) {
+        if tables.watermarks.as_ref() == Some(&name) {
             let data = image.iter().find(|(name, _)| name == "data").and_then(|(_, value)| value.text());
             self.out.markers.extend(data.map(|data| (data.into_owned(), event.version)));
         } else if !self.is_excluded(event) {
-            let cause = format!("table {name} is not in the schema; add it there, or to tables.exclude");
-            self.out.unknown.insert((name, None));
-            return Err(cause);
+            let columns = image.iter().map(|(column, _)| column.to_string()).collect();
+            self.out.misfits.note(&name, Misfit::Table(columns), event.version);
+            if !tables.passes_over_the_unknown {
+                return Err(format!("table {name} is not in the schema; add it there, or to tables.exclude"));
+            }
         }
         self.out.excluded += 1;
         Ok(())

@@ -11,23 +11,69 @@ use arrow_array::{
 };
 use arrow_schema::{DataType, SchemaRef};
 
-use super::{Parsed, json::Field, values::convert};
+use super::{
+    Misfit, Parsed,
+    json::Field,
+    values::{convert, is_of_another_type},
+};
 use crate::model::{Cell, Changes, KeySeed, Op, Origin, TableSchema, Version};
 
 pub struct Layout {
     table: Arc<TableSchema>,
     arrow: SchemaRef,
-    /// Every name that a column goes by; None for one that is left out.
-    places: HashMap<String, Option<usize>>,
+    /// Every name that a column goes by.
+    places: HashMap<String, Place>,
+    /// No later record has a value that is in doubt for being a newcomer's.
+    newcomers_until: Version,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    /// None for one that is left out, or dropped.
+    column: Option<usize>,
+    /// A later record cannot mean this column by the name.
+    until: Version,
+}
+
+impl Place {
+    fn lasting(column: Option<usize>) -> Self {
+        Self { column, until: Version(i64::MAX) }
+    }
 }
 
 impl Layout {
     pub fn new(table: Arc<TableSchema>) -> Self {
-        let mut places: HashMap<_, _> = table.left_out.iter().map(|name| (name.clone(), None)).collect();
-        for (at, column) in table.columns.iter().enumerate() {
-            places.extend(column.aliases.iter().chain([&column.name]).map(|name| (name.clone(), Some(at))));
+        let mut places = HashMap::new();
+        for former in &table.identity.former_names {
+            let column = table.columns.iter().position(|column| column.number == former.number);
+            if table.identity.is_live {
+                places.insert(former.name.clone(), Place { column, until: former.until });
+            } else if column.is_some() {
+                // A file does not say when its statements were run.
+                places.insert(former.name.clone(), Place::lasting(column));
+            }
         }
-        Self { arrow: table.arrow(), table, places }
+        places.extend(table.left_out.iter().map(|name| (name.clone(), Place::lasting(None))));
+        for (at, column) in table.columns.iter().enumerate() {
+            let names = column.aliases.iter().chain([&column.name]);
+            places.extend(names.map(|name| (name.clone(), Place::lasting(Some(at)))));
+        }
+        let newcomers_until = table.identity.newcomers.iter().map(|newcomers| newcomers.until).max();
+        Self {
+            arrow: table.arrow(),
+            table,
+            places,
+            newcomers_until: newcomers_until.unwrap_or(Version(i64::MIN)),
+        }
+    }
+
+    /// None if no column had the name at that time.
+    fn place(&self, name: &str, version: Version) -> Option<&Place> {
+        self.places.get(name).filter(|place| version <= place.until)
+    }
+
+    pub fn knows_all(&self, image: &[Field], version: Version) -> bool {
+        image.iter().all(|(name, _)| self.place(name, version).is_some())
     }
 }
 
@@ -70,23 +116,42 @@ impl<'n> Rows<'n> {
         let mut rescues = 0;
         for (at, field) in image.iter().enumerate() {
             let in_order = table.columns.get(at).is_some_and(|column| column.name == field.0);
-            match if in_order { Some(Some(at)) } else { self.layout.places.get(&*field.0).copied() } {
-                Some(Some(column)) if self.found[column].is_none() => self.found[column] = Some(at),
-                Some(None) => {}
-                known => {
-                    if known.is_none() && out.unknown.len() < 100 {
-                        out.unknown.insert((table.name.clone(), Some(field.0.to_string())));
+            let place = match in_order {
+                true => Some(Some(at)),
+                false => self.layout.place(&field.0, version).map(|place| place.column),
+            };
+            let (name, value) = match place {
+                Some(None) => continue,
+                Some(Some(column)) => match self.found[column] {
+                    None => {
+                        self.found[column] = Some(at);
+                        continue;
                     }
-                    if !table.has_column_list && !field.1.is_null() && op != Op::Delete {
-                        rescues += rescue(&mut self.rescued, &field.0, field.1.raw);
+                    // Of two names for one column, its present one counts.
+                    Some(earlier) if table.columns[column].name == field.0 && image[earlier].0 != field.0 => {
+                        self.found[column] = Some(at);
+                        &image[earlier]
                     }
-                }
+                    Some(_) => field,
+                },
+                None => field,
+            };
+            out.misfits.note(&table.name, Misfit::Column(name.to_string()), version);
+            if !table.has_column_list && !value.is_null() && op != Op::Delete {
+                rescues += rescue(&mut self.rescued, name, value.raw);
             }
+        }
+        if version <= self.layout.newcomers_until {
+            self.note_newcomers(version, image, out);
         }
         let value = |column: usize| self.found[column].map(|at| image[at].1).unwrap_or_default();
         for &at in &table.key {
             let (column, name) = (&table.columns[at], &table.name);
-            match convert(column.kind, value(at)) {
+            let converted = convert(column.kind, value(at));
+            if matches!(converted, Ok(Cell::Null) | Err(_)) {
+                out.misfits.note(name, Misfit::Key, version);
+            }
+            match converted {
                 Ok(Cell::Null) => {
                     return Err(format!(
                         "key column {} of {name} is missing or null; if it was renamed, set `renamed` under [table.\"{name}\"]",
@@ -106,6 +171,9 @@ impl<'n> Rows<'n> {
             let converted = convert(column.kind, value(at));
             if converted.is_err() {
                 rescues += rescue(&mut self.rescued, &column.sink_name, value(at).raw);
+                if is_of_another_type(column.kind, value(at)) {
+                    out.misfits.note(&table.name, Misfit::Value(column.name.clone()), version);
+                }
             }
             let (Ok(cell) | Err(cell)) = &converted;
             builder.push(cell);
@@ -120,6 +188,18 @@ impl<'n> Rows<'n> {
         self.ops.push(op);
         out.rescued += rescues;
         Ok(())
+    }
+
+    #[cold]
+    fn note_newcomers(&self, version: Version, image: &[Field], out: &mut Parsed) {
+        let table = &*self.layout.table;
+        let newcomers = || table.identity.newcomers.iter().filter(|newcomers| version <= newcomers.until);
+        for (column, found) in table.columns.iter().zip(&self.found) {
+            let has_value = found.is_some_and(|at| !image[at].1.is_null());
+            if has_value && newcomers().any(|newcomers| column.number >= newcomers.first) {
+                out.misfits.note(&table.name, Misfit::Column(column.name.clone()), version);
+            }
+        }
     }
 
     /// The table's own columns.

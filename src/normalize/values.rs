@@ -48,6 +48,18 @@ pub fn convert<'a>(kind: Kind, value: Value<'a>) -> Result<Cell<'a>, Cell<'a>> {
     cell.ok_or(Cell::Null)
 }
 
+/// For a value that [`convert`] has refused. False if the source's type can hold it, and only the sink's cannot.
+#[cold]
+pub fn is_of_another_type(kind: Kind, value: Value) -> bool {
+    let is_not_finite =
+        ["nan", "infinity", "-infinity"].contains(&&*value.raw.trim_matches('"').to_lowercase());
+    match kind {
+        Kind::Decimal { .. } => !is_not_finite,
+        Kind::Date | Kind::Timestamp | Kind::Timestamptz => !is_not_finite && integer(value).is_none(),
+        _ => true,
+    }
+}
+
 #[inline(always)]
 fn integer(value: Value) -> Option<i64> {
     if value.shape != Shape::Number {

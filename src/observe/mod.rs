@@ -15,7 +15,9 @@ use std::{
 };
 
 pub use metrics::Metrics;
-pub use status::{Role, Severity, ShardStatus, Status, TableCondition, TableStatus, Trouble, span};
+pub use status::{
+    Role, SchemaChange, Severity, ShardStatus, Status, TableCondition, TableStatus, Trouble, span,
+};
 use turning::Turning;
 
 use crate::model::Clock;

@@ -57,6 +57,9 @@ pub fn render(status: &Status, history: &[Sample]) -> String {
             or_dash(table.freshness_seconds.map(span)),
         ]
     });
+    let changes = status.schema_changes.iter().rev();
+    let changes =
+        changes.map(|it| vec![it.table.clone(), it.change.clone(), it.at.format("%F %T UTC").to_string()]);
     let shards = status.shards.iter().map(|shard| {
         vec![
             shard.id.clone(),
@@ -68,7 +71,7 @@ pub fn render(status: &Status, history: &[Sample]) -> String {
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width,initial-scale=1'>\
          <meta http-equiv=refresh content=5><link rel=icon href='data:,'><title>dsql-mirror: {summary}</title><style>{}</style>\
          <main><header class={tone}><small>dsql-mirror</small><h1>{summary}</h1><p>{role}{cut}</p></header>{}\
-         <div class=charts>{}{}</div><dl>{}</dl>{}{}\
+         <div class=charts>{}{}</div><dl>{}</dl>{}{}{}\
          <footer><a href=status>status</a> · <a href=metrics>metrics</a> · as of {}</footer></main>",
         include_str!("page.css"),
         trouble.collect::<String>(),
@@ -79,6 +82,11 @@ pub fn render(status: &Status, history: &[Sample]) -> String {
         chart("Lag", history.iter().map(|sample| sample.lag_seconds).collect(), span),
         counts.concat(),
         table(&["Table", "State", "Rows", "Freshness"], tables),
+        if status.schema_changes.is_empty() {
+            String::new()
+        } else {
+            table(&["Table", "Schema change", "Seen"], changes)
+        },
         table(&["Shard", "State", "Lag"], shards),
         status.updated_at.format("%F %T UTC"),
         summary = encode_text(&status.summary),

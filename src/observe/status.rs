@@ -30,6 +30,18 @@ pub struct Status {
     pub tables: Vec<TableStatus>,
     pub shards: Vec<ShardStatus>,
     pub trouble: Vec<Trouble>,
+    /// The latest, oldest first.
+    pub schema_changes: Vec<SchemaChange>,
+    /// Sink tables that are no longer written, and have not been dropped.
+    pub unmirrored: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SchemaChange {
+    /// When the mirror saw it.
+    pub at: Time,
+    pub table: String,
+    pub change: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

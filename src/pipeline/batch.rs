@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::{
     model::{Advance, Changes, Counts, DeadLetter, Origin, TableId},
-    normalize::{Mark, Parsed, Unknown, chunks::Piece},
+    normalize::{Mark, Misfits, Parsed, chunks::Piece},
     store::Receipts,
 };
 
@@ -16,7 +16,7 @@ pub struct Batch {
     pub letters: Vec<DeadLetter>,
     pub pieces: Vec<Piece>,
     pub marks: Vec<Mark>,
-    pub unknown: Unknown,
+    pub misfits: Misfits,
     pub receipts: Receipts,
     /// Scans' progress.
     pub advances: Vec<(TableId, Advance)>,
@@ -42,6 +42,7 @@ impl Batch {
     pub fn add(&mut self, parsed: Parsed, origin: Origin) {
         let others = Counts {
             excluded: parsed.excluded,
+            superseded: parsed.superseded,
             dead_letter: parsed.letters.len() as u64,
             parked: parsed.pieces.len() as u64,
             deferred: parsed.refused.values().sum(),
@@ -60,7 +61,7 @@ impl Batch {
         self.pieces.extend(parsed.pieces);
         self.refused.extend(parsed.refused.into_keys());
         self.marks.extend(parsed.marks);
-        self.unknown.extend(parsed.unknown);
+        self.misfits.add(parsed.misfits);
         self.receipts.completed_chunks.extend(parsed.unwanted_chunks);
         if self.small_parts >= MAX_SMALL_PARTS {
             self.join_small_parts();

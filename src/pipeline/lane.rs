@@ -148,7 +148,7 @@ impl Lane {
         let records = parsed.changes.iter().map(|changes| changes.keys.len()).sum::<usize>()
             + parsed.letters.len()
             + parsed.pieces.len()
-            + parsed.excluded as usize;
+            + (parsed.excluded + parsed.superseded) as usize;
         self.would_overflow(records, bytes_of(parsed))
     }
 

@@ -14,6 +14,7 @@ mod hold;
 mod housekeeping;
 mod intake;
 mod lane;
+mod leftovers;
 mod parking;
 mod patience;
 mod progress;
@@ -33,6 +34,7 @@ use context::Context;
 pub use patience::wait_out;
 pub use report::stored_status;
 pub use scans::settled;
+use schema_watch::SchemaWatch;
 use session::{End, Session};
 use table::Roster;
 use tokio::time::{sleep, timeout};
@@ -56,6 +58,7 @@ const RELEASE_WITHIN: Duration = Duration::from_secs(4);
 
 pub struct Pipeline {
     pub config: Arc<Config>,
+    /// The holder reads them again, but for those of a schema file.
     pub tables: Tables,
     /// None for a verb that needs no records from it.
     pub source: Option<Arc<dyn Source>>,
@@ -73,7 +76,7 @@ pub struct Pipeline {
 pub enum Until {
     Stopped,
     CaughtUp,
-    /// This request is finished, by any worker, and none of these tables has a scan left.
+    /// This request is finished, by any worker, and none of these tables has a scan or its adoption left.
     Served {
         request: String,
         tables: Vec<String>,
@@ -88,14 +91,14 @@ impl Until {
     fn is_served(&self, manifest: &Manifest) -> bool {
         let Self::Served { request, tables } = self else { return false };
         manifest.finished_requests.contains(request)
-            && !tables.iter().any(|name| manifest.table(name).load.is_busy())
+            && !tables.iter().any(|name| is_unfinished(manifest, name))
     }
 
     /// A verb does not wait for the scan of a table that is paused.
     fn ensure_servable(&self, manifest: &Manifest, status: &Status) -> Result<()> {
         let Self::Served { request, tables } = self else { return Ok(()) };
         for table in status.tables.iter().filter(|table| table.state == TableCondition::Paused) {
-            let is_awaited = tables.contains(&table.name) && manifest.table(&table.name).load.is_busy();
+            let is_awaited = tables.contains(&table.name) && is_unfinished(manifest, &table.name);
             if is_awaited && manifest.finished_requests.contains(request) {
                 let [reason, remedy] =
                     [&table.reason, &table.remedy].map(|text| text.as_deref().unwrap_or_default());
@@ -109,6 +112,10 @@ impl Until {
     }
 }
 
+fn is_unfinished(manifest: &Manifest, table: &str) -> bool {
+    manifest.awaits_scan(table) || manifest.table(table).is_adopting
+}
+
 impl Pipeline {
     pub async fn run(self) -> Result<()> {
         let stop = self.stop.clone();
@@ -118,7 +125,7 @@ impl Pipeline {
             () = stop.cancelled() => None,
             lease = self.wait_for_lease() => lease?,
         };
-        let Some((lease, has_waited)) = lease else { return Ok(()) };
+        let Some(lease) = lease else { return Ok(()) };
         let lease = Arc::new(lease);
         board.post(|status| status.role = Role::Starting);
         let holding = hold_lease(lease.clone(), board.clone(), self.config.commit.interval);
@@ -126,7 +133,7 @@ impl Pipeline {
         let outcome = tokio::select! {
             biased;
             error = &mut holding => Err(error?),
-            outcome = Box::pin(self.work(&lease, has_waited)) => outcome,
+            outcome = Box::pin(self.work(&lease)) => outcome,
             () = async { stop.cancelled().await; sleep(STOP_WITHIN).await } => {
                 tracing::warn!("stopping with records not committed; the next worker reads them again");
                 Ok(())
@@ -152,8 +159,8 @@ impl Pipeline {
         }
     }
 
-    /// Also says whether it had to wait. None if another worker has served our request meanwhile.
-    async fn wait_for_lease(&self) -> Result<Option<(Lease, bool)>> {
+    /// None if another worker has served our request meanwhile.
+    async fn wait_for_lease(&self) -> Result<Option<Lease>> {
         let mut standby = Standby::new(self.store.clone(), self.candidate.clone(), self.clock.clone());
         let mut has_waited = false;
         loop {
@@ -167,7 +174,7 @@ impl Pipeline {
             if let Some(lease) = standby.try_take_over().await? {
                 tracing::info!(epoch = lease.manifest().epoch.0, "holding the lease");
                 self.board.post(|status| *status = reported);
-                return Ok(Some((lease, has_waited)));
+                return Ok(Some(lease));
             }
             manifest.iter().try_for_each(|manifest| self.until.ensure_servable(manifest, &reported))?;
             if !std::mem::replace(&mut has_waited, true) {
@@ -178,30 +185,35 @@ impl Pipeline {
         }
     }
 
-    /// A new schema or a reset ends a session, and the next one reads on from the checkpoint.
-    async fn work(&self, lease: &Arc<Lease>, has_waited: bool) -> Result<()> {
+    /// A new schema or some requests end a session, and the next one reads on from the checkpoint.
+    async fn work(&self, lease: &Arc<Lease>) -> Result<()> {
         let context = Arc::new(Context::new(self, lease));
         if lease.change().heal(self.clock.now(), self.config.keep_tombstones, context.can_scan()) {
             context.note_healing("the state");
         }
-        let mut tables = self.tables.clone();
-        if has_waited {
-            tables = schema_watch::read_live(&context).await?.unwrap_or(tables);
-        }
+        let mut watch = SchemaWatch::new(context.clone(), self.tables.clone());
         let mut roster = Roster::new(context.clone());
+        let mut changed = None;
         loop {
             requests::serve_before_reading(&context, &mut roster).await?;
             if self.until.is_served(&lease.manifest()) {
                 return lease.collect().await;
             }
+            // What was read before the lease was ours may be older than what its last holder has followed.
+            let mut tables = match changed.take() {
+                Some(tables) => tables,
+                None => watch.read().await?,
+            };
             roster.match_schema(&mut tables);
-            let Some(session) = Session::start(context.clone(), &mut roster, tables.clone()).await? else {
+            report::store(&context, &roster).await?;
+            let Some(session) = Session::start(context.clone(), &mut roster, &mut watch, tables).await?
+            else {
                 return Ok(());
             };
             match session.run().await? {
                 End::Finished => return Ok(()),
-                End::Reset => {}
-                End::NewSchema(new) => tables = *new,
+                End::Restart => {}
+                End::NewSchema(tables) => changed = Some(*tables),
             }
         }
     }

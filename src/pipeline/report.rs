@@ -59,7 +59,16 @@ fn fill(status: &mut Status, manifest: &Manifest) {
     status.records = totals.counts;
     status.dead_letters = manifest.dead_letters();
     status.parked_pieces = manifest.main.parked.values().map(|set| set.pieces.len()).sum();
+    status.schema_changes.clone_from(&manifest.schema_changes);
+    status.unmirrored = manifest.unmirrored.iter().cloned().collect();
     for table in &mut status.tables {
+        // A renewal may have stored the need for a scan before the next report.
+        if table.complete && manifest.awaits_scan(&table.name) {
+            table.complete = false;
+            if table.state == TableCondition::Following {
+                table.state = TableCondition::Loading;
+            }
+        }
         let place = manifest.places.iter().find(|place| place.tables.contains(&table.name));
         let reading = place.map_or(&manifest.main, |place| &place.reading);
         table.read_to = if place.is_some() { reading.unread_since() } else { totals.read_to };
@@ -95,6 +104,7 @@ pub fn post_tables(context: &Context, roster: &Roster) {
         }
     }
     board.set_trouble("dead_letters", (manifest.dead_letters() > 0).then(dead_letters));
+    board.set_trouble("unmirrored", unmirrored(&manifest));
     let has_loss = manifest.main.checkpoint.lost_to_the_future;
     board.set_trouble("healed", has_loss.then(|| loss_to_the_future(context.abilities.is_readable())));
     board.post(|status| {
@@ -127,7 +137,7 @@ fn status_of(context: &Context, table: &Table) -> TableStatus {
     let place = table.place();
     let manifest = context.lease.manifest();
     let stored = manifest.table(table.name());
-    let complete = !stored.load.is_busy() && (stored.load.loaded || !context.can_scan());
+    let complete = !manifest.awaits_scan(table.name()) && (stored.load.loaded || !context.can_scan());
     let state = match table.state() {
         State::Paused(_) => TableCondition::Paused,
         State::Failing { .. } => TableCondition::Failing,
@@ -199,6 +209,18 @@ fn troubles_of(context: &Context, table: &Table, status: &TableStatus) -> Vec<(S
         let remedy = "Any change to such a row replaces it. With a [database], a scan replaces them all.";
         add("future_rows", Trouble::warning(message, remedy));
     }
+    let mistyped = Vec::from_iter(context.lease.manifest().table(name).mistyped.clone());
+    if !mistyped.is_empty() {
+        let message = format!(
+            "values of {name} do not fit the type of column {}, and are in _cdc_rescued instead",
+            mistyped.join(", ")
+        );
+        let remedy = format!(
+            "If the type has changed, correct the schema file and restart. Otherwise `dsql-mirror resume {}` dismisses this.",
+            table.name().as_argument()
+        );
+        add("mistyped", Trouble::warning(message, remedy));
+    }
     if let Some(wrong) = context.lease.manifest().table(name).differences.filter(|&wrong| wrong > 0) {
         let remedy = format!("dsql-mirror verify --repair {}", table.name().as_argument());
         add("differs", Trouble::error(format!("{wrong} rows of {name} differ from the source"), remedy));
@@ -217,6 +239,13 @@ fn unmendable_loss(context: &Context, table: &Table, status: &TableStatus) -> Op
     }
     let has_expired = status.records_expire_at.is_some_and(|at| at <= context.clock.now());
     has_expired.then(|| format!("records that {name} has yet to get are leaving the stream"))
+}
+
+fn unmirrored(manifest: &Manifest) -> Option<Trouble> {
+    let names: Vec<_> = manifest.unmirrored.iter().map(String::as_str).collect();
+    let message =
+        format!("no longer mirrored, and may hold rows that the source has erased: {}", names.join(", "));
+    (!names.is_empty()).then(|| Trouble::warning(message, "Drop each from the sink once nobody needs it."))
 }
 
 fn dead_letters() -> Trouble {

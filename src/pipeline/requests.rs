@@ -5,9 +5,10 @@ use anyhow::Result;
 use super::{
     context::Context,
     dead_letters::drop_letters,
-    table::{Event, Roster},
+    table::{Event, Roster, Table},
 };
 use crate::{
+    model::Version,
     observe::Trouble,
     store::{Request, Requests},
 };
@@ -38,10 +39,38 @@ pub async fn serve_before_reading(context: &Context, roster: &mut Roster) -> Res
             }
             Request::Pause { tables } => pause(context, roster, name, tables).await?,
             Request::Resume { tables } => resume(context, roster, name, &tables).await?,
+            Request::Adopt { tables } => {
+                tracing::info!(?tables, "adopting");
+                for table in roster.named(&tables) {
+                    table.close();
+                    table.note(Event::Resume);
+                }
+                let scan_after = context.can_scan().then(|| Version::at(context.clock.now()));
+                context.lease.change().adopt(name, &tables, scan_after);
+                super::report::store(context, roster).await?;
+            }
+            Request::Repair => repair(context, roster, name).await?,
             Request::Replay(_) | Request::Scan { .. } | Request::Skip { .. } => {}
         }
     }
     Ok(())
+}
+
+async fn repair(context: &Context, roster: &mut Roster, request: String) -> Result<()> {
+    let lease = &context.lease;
+    lease.write().await?;
+    let manifest = lease.manifest().clone();
+    let mut lost = Vec::new();
+    for (damaged, content) in lease.store.damaged_files(&manifest).await? {
+        tracing::warn!("{damaged}; going on without it");
+        lost.push(content);
+    }
+    // Those that such a file has stopped are opened afresh.
+    let stopped: Vec<_> =
+        roster.iter().filter(|table| table.state().fault().is_some()).map(Table::id).collect();
+    stopped.into_iter().for_each(|id| roster.get_mut(id).note(Event::Resume));
+    lease.change().forget_files(request, &lost, context.can_scan(), context.clock.now());
+    super::report::store(context, roster).await
 }
 
 /// For while the sink holds everything else up.

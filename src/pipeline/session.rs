@@ -16,6 +16,7 @@ use super::{
     housekeeping::{Housekeeping, expired_before},
     intake::{Arrival, ParsedPage},
     lane::Lane,
+    leftovers::Leftovers,
     report, requests,
     scans::{Scanned, Scans},
     schema_watch::SchemaWatch,
@@ -36,7 +37,8 @@ const CHORES_EVERY: Duration = Duration::from_secs(1);
 
 pub enum End {
     Finished,
-    Reset,
+    /// A request must be served while nothing is being read.
+    Restart,
     NewSchema(Box<Tables>),
 }
 
@@ -48,7 +50,8 @@ pub struct Session<'r> {
     catch_up: Option<CatchUp>,
     letters: DeadLetters,
     scans: Option<Scans>,
-    schema_watch: SchemaWatch,
+    schema_watch: &'r mut SchemaWatch,
+    leftovers: Leftovers,
     housekeeping: Housekeeping,
     stalls: Stalls,
     /// Which input is asked first next time, so that none starves the others.
@@ -66,6 +69,7 @@ impl<'r> Session<'r> {
     pub async fn start(
         context: Arc<Context>,
         roster: &'r mut Roster,
+        schema_watch: &'r mut SchemaWatch,
         tables: Tables,
     ) -> Result<Option<Self>> {
         let normalizer = Arc::new(Normalizer::new(
@@ -73,12 +77,14 @@ impl<'r> Session<'r> {
             context.writer.seed,
             context.config.commit.whole_transactions,
         ));
+        schema_watch.note_session(tables);
         let mut session = Self {
             letters: DeadLetters::load(context.clone()).await?,
             scans: Scans::new(&context, &normalizer),
             main: Lane::start(context.clone(), LaneId::Main, normalizer).await?,
             catch_up: None,
-            schema_watch: SchemaWatch::new(context.clone(), tables),
+            schema_watch,
+            leftovers: Leftovers::new(),
             housekeeping: Housekeeping::new(),
             stalls: Stalls::new(),
             turn: 0,
@@ -164,9 +170,8 @@ impl<'r> Session<'r> {
     /// Returns the new tables if a page shows that the schema has changed; it is then read again.
     async fn accept(&mut self, input: Input) -> Result<Option<Tables>> {
         match input {
-            Input::Main(Arrival::Page(mut page)) => {
-                self.schema_watch.note(&mut page.parsed.unknown);
-                if let Some(tables) = self.schema_watch.reconsider().await? {
+            Input::Main(Arrival::Page(page)) => {
+                if let Some(tables) = self.schema_watch.consider(&page.parsed.misfits).await? {
                     return Ok(Some(tables));
                 }
                 self.accept_page(*page).await?;
@@ -174,7 +179,14 @@ impl<'r> Session<'r> {
             Input::Main(Arrival::Gap(gap)) => self.meet_gap(gap).await?,
             Input::Main(Arrival::End(outcome)) => outcome?,
             Input::CatchUp(arrival) => self.accept_for_catch_up(arrival).await?,
-            Input::Scan(scanned) => self.accept_scanned(scanned).await?,
+            Input::Scan(scanned) => {
+                if scanned.is_failure()
+                    && let Some(tables) = self.schema_watch.after_failed_scan().await?
+                {
+                    return Ok(Some(tables));
+                }
+                self.accept_scanned(scanned).await?
+            }
         }
         Ok(None)
     }
@@ -217,8 +229,10 @@ impl<'r> Session<'r> {
         let expired = expired_before(context, self.main.progress());
         let commit =
             Commit::seal(context, self.roster, &mut self.letters, &mut self.main, expired, is_last).await?;
-        let mut aftermath = commit.finish().await?;
-        self.schema_watch.note(&mut aftermath.unknown);
+        let aftermath = commit.finish().await?;
+        if aftermath.has_seen_migration {
+            self.schema_watch.note_outdated();
+        }
         if let Some(catch_up) = &mut self.catch_up {
             catch_up.note_passed_over(aftermath.passed_over);
         }
@@ -244,6 +258,10 @@ impl<'r> Session<'r> {
         if let Some(end) = self.serve_requests().await? {
             return Ok(Some(end));
         }
+        if let Some(tables) = self.schema_watch.tend().await? {
+            return Ok(Some(End::NewSchema(Box::new(tables))));
+        }
+        self.leftovers.tend(&self.context).await;
         self.roster.tend().await?;
         self.roster.mark_sound();
         self.advance_catch_up().await?;
@@ -325,10 +343,11 @@ impl<'r> Session<'r> {
     async fn commit_catch_up(&mut self) -> Result<()> {
         let Some(catch_up) = &mut self.catch_up else { return Ok(()) };
         catch_up.unjoin();
-        Commit::seal(&self.context, self.roster, &mut self.letters, catch_up.lane(), None, false)
-            .await?
-            .finish()
-            .await?;
+        let commit =
+            Commit::seal(&self.context, self.roster, &mut self.letters, catch_up.lane(), None, false).await?;
+        if commit.finish().await?.has_seen_migration {
+            self.schema_watch.note_outdated();
+        }
         self.main.note_version(catch_up.lane().progress().newest());
         self.catch_up.take_if(|catch_up| !catch_up.can_go_on(self.roster));
         Ok(())
@@ -393,7 +412,7 @@ impl<'r> Session<'r> {
         let context = self.context.clone();
         for (name, request) in requests::open(&context).await? {
             match request {
-                Request::Reset(_) => return Ok(Some(End::Reset)),
+                Request::Reset(_) | Request::Adopt { .. } | Request::Repair => return Ok(Some(End::Restart)),
                 Request::Drop(ids) => self.letters.drop(name, &ids).await?,
                 Request::Replay(_) if self.letters.replays().contains(&name) => {}
                 Request::Replay(ids) => self.replay(name, ids).await?,

@@ -23,7 +23,7 @@ use crate::{
     model::{Lookback, TableId, TableSchema, Version},
     normalize::{Normalizer, Parsed},
     platform::{Pulse, cpu},
-    schema::Tables,
+    schema::Catalog,
     sink::Reader,
     state::Budget,
 };
@@ -52,7 +52,7 @@ pub trait SourceDatabase: Send + Sync {
     async fn mark(&self, id: &str, kind: &str, data: &str) -> Result<()>;
 
     /// The tables as they are now; None if a schema file says what they are.
-    async fn tables(&self) -> Result<Option<Tables>>;
+    async fn catalog(&self) -> Result<Option<Catalog>>;
 }
 
 /// Rows in key order, or in the order of a lookback's column and then the key.

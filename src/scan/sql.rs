@@ -15,7 +15,7 @@ use crate::{
     config::Config,
     database::{Database, explain, images::Images, quoted_table, sqlstate},
     model::{Lookback, Stop, TableName, TableSchema},
-    schema::{self, Tables},
+    schema::{self, Catalog},
 };
 
 pub struct Sql {
@@ -139,10 +139,10 @@ impl SourceDatabase for Sql {
         }
     }
 
-    async fn tables(&self) -> Result<Option<Tables>> {
+    async fn catalog(&self) -> Result<Option<Catalog>> {
         match self.config.schema {
             Some(_) => Ok(None),
-            None => schema::load(&self.config, Some(&self.database)).await.map(Some),
+            None => schema::read_live(&self.database).await.map(Some),
         }
     }
 }

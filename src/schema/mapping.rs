@@ -1,60 +1,17 @@
-//! Decides which tables and columns are mirrored, and under which names.
+//! Gives a table and its columns their names in the sink.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
-use super::{Refusal, SourceTable, Tables, types::classify};
+use super::{Refusal, Tables, types::classify};
 use crate::{
-    config::{CatalogConfig, Config, Flavor, SinkConfig, TableConfig, nearest},
-    model::{Column, Kind, Overlap, RESCUED_COLUMN, TableName, TableSchema, VERSION_COLUMN},
+    config::{CatalogConfig, Flavor, SinkConfig, TableConfig, nearest},
+    model::{Column, Kind, Lineage, Overlap, RESCUED_COLUMN, TableName, TableSchema, VERSION_COLUMN},
 };
 
 const POSTGRES_NAME_BYTES: usize = 63;
 
-/// Fails only for what concerns no single table. A table that cannot be mirrored is refused alone.
-pub fn map(source: Vec<SourceTable>, config: &Config) -> Result<Tables, String> {
-    let known: Vec<_> = source.iter().map(|table| table.name.to_string()).collect();
-    // A mistyped name would leave its column list unapplied.
-    if let Some(name) = config.tables.keys().map(ToString::to_string).find(|name| !known.contains(name)) {
-        return Err(format!("table.{name:?}: the schema has no such table{}", hint(&name, &known)));
-    }
-    for pattern in config.filter.unmatched(&known) {
-        tracing::warn!("tables.include: {pattern} matches no table{}", hint(pattern, &known));
-    }
-    let watermarks = config.database.as_ref().and_then(|database| database.watermark_table.clone());
-    let wanted =
-        source.into_iter().filter(|t| config.filter.admits(&t.name) && Some(&t.name) != watermarks.as_ref());
-    let (keyless, keyed): (Vec<_>, Vec<_>) = wanted.partition(|table| table.key.is_empty());
-    if keyed.is_empty() && config.schema.is_some() {
-        return Err(match (known.is_empty(), keyless.is_empty()) {
-            (true, _) => "the schema has no CREATE TABLE statement".into(),
-            (_, true) => "tables.include and tables.exclude leave no table to mirror".into(),
-            _ => "no table has a primary key, so there is nothing to mirror".into(),
-        });
-    }
-    let mut tables = Tables {
-        mirrored: Vec::new(),
-        refused: BTreeMap::new(),
-        keyless: keyless.into_iter().map(|table| table.name).collect(),
-        watermarks,
-        filter: config.filter.clone(),
-    };
-    for table in keyed {
-        let name = table.name.clone();
-        let settings = config.tables.get(&name).cloned().unwrap_or_default();
-        match map_table(table, settings, &config.sink) {
-            Ok(table) => tables.mirrored.push(Arc::new(table)),
-            Err(error) => {
-                let reason = format!("table.{:?}.{error}", name.to_string());
-                tables.refused.insert(name, Refusal { reason, contender: None });
-            }
-        }
-    }
-    refuse_shared_targets(&mut tables, &config.sink);
-    Ok(tables)
-}
-
 /// Each of them is refused, until [`Tables::favour_incumbents`] finds which had the target first.
-fn refuse_shared_targets(tables: &mut Tables, sink: &SinkConfig) {
+pub fn refuse_shared_targets(tables: &mut Tables, sink: &SinkConfig) {
     let mut claims: BTreeMap<String, Vec<String>> = BTreeMap::new();
     if let SinkConfig::Postgres { .. } = sink {
         claims.insert("dsql_mirror.control".into(), vec!["the mirror's own table".into()]);
@@ -77,48 +34,35 @@ fn refuse_shared_targets(tables: &mut Tables, sink: &SinkConfig) {
     });
 }
 
-fn map_table(source: SourceTable, settings: TableConfig, sink: &SinkConfig) -> Result<TableSchema, String> {
+/// The error begins with the setting that is at fault.
+pub fn map_table(
+    name: &TableName,
+    lineage: &Lineage,
+    settings: TableConfig,
+    sink: &SinkConfig,
+) -> Result<TableSchema, String> {
     let fold = |name: &str| {
         if let SinkConfig::Postgres { .. } = sink { name.to_owned() } else { name.to_lowercase() }
     };
     let mut columns = Vec::new();
-    for (name, declared) in &source.columns {
-        let newest = newest_name(name, &settings.renamed)?;
-        let mut aliases = vec![newest.to_owned()];
-        aliases.extend(
-            settings.renamed.keys().filter(|old| newest_name(old, &settings.renamed) == Ok(newest)).cloned(),
-        );
-        aliases.retain(|alias| alias != name);
-        let (kind, sql_type) = classify(declared);
-        let formerly =
-            source.renames.iter().filter(|(_, new)| new == name).map(|(old, _)| old.clone()).collect();
+    let mut left_out = Vec::new();
+    for known in &lineage.columns {
+        let newest = newest_name(&known.name, &settings.renamed)?;
+        let mut names = names_by_setting(&known.name, &settings);
+        if !known.standing.is_mirrored() {
+            left_out.append(&mut names);
+            continue;
+        }
+        let (kind, sql_type) = classify(&known.sql_type);
         columns.push(Column {
-            name: name.clone(),
+            name: known.name.clone(),
             sink_name: stored_name(&fold(newest), sink).to_owned(),
-            aliases,
-            formerly,
+            number: known.number,
+            aliases: names.split_off(1),
             sql_type,
             kind,
         });
     }
-    let names_of = |column: &Column| [column.name.clone()].into_iter().chain(column.aliases.clone());
-    let known: Vec<_> = columns.iter().flat_map(names_of).collect();
-    let listed = settings.include_columns.as_ref().or(settings.exclude_columns.as_ref());
-    let list_key = if settings.include_columns.is_some() { "include_columns" } else { "exclude_columns" };
-    let mentioned = listed.into_iter().flatten().map(|name| (list_key, name));
-    for (key, name) in mentioned.chain(settings.renamed.keys().map(|name| ("renamed", name))) {
-        if !known.contains(name) {
-            return Err(format!("{key}: there is no column {name}{}", hint(name, &known)));
-        }
-    }
-
-    let is_listed =
-        |column: &Column| listed.is_some_and(|list| names_of(column).any(|name| list.contains(&name)));
-    let (columns, left_out): (Vec<_>, Vec<_>) =
-        columns.into_iter().partition(|column| match settings.include_columns {
-            Some(_) => is_listed(column) || source.key.contains(&column.name),
-            None => !is_listed(column),
-        });
     let mut taken =
         BTreeMap::from([VERSION_COLUMN, RESCUED_COLUMN].map(|name| (name, "the mirror's own column")));
     if let SinkConfig::Firehose(_) = sink {
@@ -132,9 +76,9 @@ fn map_table(source: SourceTable, settings: TableConfig, sink: &SinkConfig) -> R
             ));
         }
     }
-    let key = source.key.iter().map(|name| {
-        let at = columns.iter().position(|column| column.name == *name);
-        at.ok_or(format!("exclude_columns: {name} is in the primary key, which cannot be left out"))
+    let key = lineage.key.iter().filter_map(|number| lineage.column(*number)).map(|known| {
+        let at = columns.iter().position(|column| column.number == known.number);
+        at.ok_or(format!("exclude_columns: {} is in the primary key, which cannot be left out", known.name))
     });
     let key = key.collect::<Result<_, _>>()?;
     if let Some(lookback) = &settings.lookback {
@@ -149,18 +93,28 @@ fn map_table(source: SourceTable, settings: TableConfig, sink: &SinkConfig) -> R
             }
         }
     }
-    let target = settings.target.unwrap_or(source.name.clone());
+    let target = settings.target.unwrap_or(name.clone());
     Ok(TableSchema {
-        id: source.name.id(),
+        id: name.id(),
         target: acceptable(TableName::new(fold(&target.schema), fold(&target.table)), sink),
-        name: source.name,
+        name: name.clone(),
+        identity: lineage.identity(),
         columns,
         key,
-        left_out: left_out.iter().flat_map(names_of).collect(),
-        has_column_list: listed.is_some(),
+        left_out,
+        has_column_list: !lineage.sections.is_empty(),
         partition_by: settings.partition_by,
         lookback: settings.lookback,
     })
+}
+
+/// The name, and then the others that `renamed` makes the same column.
+pub fn names_by_setting(name: &str, settings: &TableConfig) -> Vec<String> {
+    let renamed = &settings.renamed;
+    let newest = newest_name(name, renamed).unwrap_or(name);
+    let older = renamed.keys().map(String::as_str).filter(|old| newest_name(old, renamed) == Ok(newest));
+    let others = [newest].into_iter().chain(older).filter(|other| *other != name);
+    [name].into_iter().chain(others).map(str::to_owned).collect()
 }
 
 fn newest_name<'a>(name: &'a str, renamed: &'a BTreeMap<String, String>) -> Result<&'a str, String> {
@@ -206,7 +160,7 @@ fn acceptable(name: TableName, sink: &SinkConfig) -> TableName {
     }
 }
 
-pub(super) fn hint(typed: &str, known: &[String]) -> String {
+pub fn hint(typed: &str, known: &[String]) -> String {
     nearest(typed, known.iter().map(String::as_str))
         .map(|name| format!("; did you mean {name}?"))
         .unwrap_or_default()

@@ -5,10 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use super::mapping::hint;
+use super::{Catalog, Migration, mapping::hint};
 use crate::{
     config::TableFilter,
-    model::{Stop, TableName, TableSchema},
+    model::{Lineage, Stop, TableId, TableName, TableSchema, Version},
 };
 
 #[derive(Clone, Debug)]
@@ -20,6 +20,18 @@ pub struct Tables {
     pub keyless: BTreeSet<TableName>,
     pub watermarks: Option<TableName>,
     pub filter: TableFilter,
+    pub catalog: Arc<Catalog>,
+    /// What to remember from now on, by source name.
+    pub lineages: BTreeMap<String, Lineage>,
+    /// What has happened since the lineages that were known.
+    pub migrations: Vec<Migration>,
+    /// Names that the schema file has dropped or renamed, each with the table that it became.
+    pub former_names: BTreeMap<TableName, Option<TableName>>,
+    /// Set if the catalog is live and scans can mend the sink. A record of a table that the catalog lacks
+    /// is then no dead letter: the table is gone, or is scanned under its new name.
+    pub passes_over_the_unknown: bool,
+    /// A scan stands in for each table's records up to here, so one that does not fit is no dead letter.
+    pub doubted_until: BTreeMap<TableId, Version>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -2,7 +2,7 @@
 //! the next begins, so a resend never follows a newer version.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::HashMap,
     sync::{Arc, Mutex, MutexGuard},
 };
 
@@ -17,7 +17,7 @@ use futures::{
 };
 use tokio::time::timeout;
 
-use super::{Abilities, Cuts, Outcome, Sink, Writer, commit_limit};
+use super::{Abilities, Cuts, Fit, Outcome, Sink, Terms, Writer, commit_limit};
 use crate::{
     config::{FirehoseConfig, FirehoseMode},
     model::{Changes, Key, Stop, TableId, TableSchema, Version},
@@ -159,7 +159,7 @@ impl Sink for Firehose {
         Abilities { reader: None, commits_together: false }
     }
 
-    async fn check(&self, _: &TableSchema, _: &str) -> Result<bool> {
+    async fn check(&self, _: &TableSchema, _: &str, _: &Terms) -> Result<Option<Fit>> {
         let describe = || async {
             match self.client.describe_delivery_stream().delivery_stream_name(&self.stream).send().await {
                 Err(error) if error.code() == Some("ResourceNotFoundException") => {
@@ -173,13 +173,13 @@ impl Sink for Firehose {
                 outcome => outcome.map(drop).map_err(|error| self.failure("DescribeDeliveryStream", error)),
             }
         };
-        self.exists.get_or_try_init(describe).await.map(|()| true)
+        self.exists.get_or_try_init(describe).await.map(|()| Some(Fit::default()))
     }
 
     async fn open(
         &self,
         _: &Arc<TableSchema>,
-        _: &BTreeSet<String>,
+        _: &Terms,
         _: &Writer,
         _: &mut (dyn FnMut(Found) -> Result<()> + Send),
     ) -> Result<()> {

@@ -1,6 +1,26 @@
-//! Whether an existing sink table can take a schema, and what must be added or renamed first.
+//! Whether an existing sink table can take a schema, and how it must be reshaped first.
+//!
+//! The table records which source column each of its columns holds, and that changes in the same commit as its
+//! shape. So reshaping can be repeated after any kill, even where two columns trade names.
 
-use crate::model::{Column, RESCUED_COLUMN, Stop, TableSchema, VERSION_COLUMN};
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Fit, Terms};
+use crate::{
+    database::unconstrained,
+    model::{Column, ColumnNumber, RESCUED_COLUMN, Stop, TableSchema, VERSION_COLUMN},
+};
+
+/// Stored with the sink table, as JSON.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Provenance {
+    /// The id of the source table's lineage.
+    table: String,
+    /// By name in the sink: the column's number and type in the source.
+    columns: BTreeMap<String, (ColumnNumber, String)>,
+}
 
 /// A sink table as it is now.
 pub struct Existing {
@@ -10,97 +30,267 @@ pub struct Existing {
     pub key: Option<Vec<String>>,
     pub owner: Option<String>,
     pub has_rows: bool,
+    pub provenance: Provenance,
+}
+
+/// Numbers are places in [`Existing::columns`].
+#[derive(Default)]
+pub struct Reshaping {
+    /// For each column of the schema, which existing one it is.
+    pub places: Vec<Option<usize>>,
+    /// Where the second is null, it takes the value of the first, which is then dropped.
+    pub merged: Vec<(usize, usize)>,
+    pub dropped: Vec<usize>,
+    pub provenance: Provenance,
+    pub fit: Fit,
+}
+
+/// How a sink spells things.
+pub struct Dialect {
+    pub type_of: fn(&Column) -> String,
+    pub fold: fn(&str) -> String,
+}
+
+impl Provenance {
+    pub fn of(table: &TableSchema) -> Self {
+        let entry = |column: &Column| (column.sink_name.clone(), (column.number, column.sql_type.clone()));
+        Self { table: table.identity.id.clone(), columns: table.columns.iter().map(entry).collect() }
+    }
+
+    /// Without one that can be read, columns are matched by name.
+    pub fn parse(json: Option<&str>) -> Self {
+        json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("it is plain data")
+    }
+
+    pub fn forget_numbers(&mut self) {
+        self.table.clear();
+    }
 }
 
 impl Existing {
-    /// For each column of `table`, which existing column it is. `type_of` spells a type as the sink does.
     pub fn fit(
         &self,
         table: &TableSchema,
         mirror: &str,
-        type_of: impl Fn(&Column) -> String,
-        fold: impl Fn(&str) -> String,
-    ) -> Result<Vec<Option<usize>>, Stop> {
-        let refuse = |why: String| {
-            Err(Stop::Usage(format!("sink table {} {why}. {}", table.target, table.new_target_advice())))
-        };
-        match &self.owner {
-            Some(owner) if owner != mirror => {
-                return refuse("belongs to another mirror, or to a state store that is gone".into());
-            }
-            None if self.has_rows => return refuse("already holds rows that no mirror wrote".into()),
-            _ => {}
-        }
-        let mut places = Vec::new();
-        for column in &table.columns {
-            let is_it = |name: &String| {
-                *name == column.sink_name
-                    || column.aliases.iter().chain([&column.name]).any(|alias| *name == fold(alias))
-            };
-            // A name that another column answers to is that column's.
-            let is_free = |name: &String| *name == column.sink_name || !is_taken(table, name);
-            let found: Vec<_> = (0..self.columns.len())
-                .filter(|&at| is_it(&self.columns[at].0) && is_free(&self.columns[at].0))
-                .collect();
-            match found[..] {
-                [at] if self.columns[at].1 != type_of(column) => {
-                    let (name, stored) = &self.columns[at];
-                    return refuse(format!(
-                        "has column {name} as {stored}, and the schema now makes it {}",
-                        type_of(column)
-                    ));
-                }
-                [a, b, ..] => {
-                    let (a, b) = (&self.columns[a].0, &self.columns[b].0);
-                    return refuse(format!(
-                        "already has both {a} and {b}, so `renamed` cannot make them one column"
-                    ));
-                }
-                [at] => places.push(Some(at)),
-                [] => {
-                    let is_stored = |old: &&String| {
-                        self.columns.iter().any(|(name, _)| *name == fold(old) && !is_taken(table, name))
-                    };
-                    if let Some(old) = column.formerly.iter().find(is_stored) {
-                        return refuse(format!(
-                            "has column {old}, which the schema renames. To keep its values, set `renamed` = {{ {old:?} = {:?} }}",
-                            column.name
-                        ));
-                    }
-                    places.push(None);
-                }
-            }
-        }
-        let key: Option<Vec<_>> =
-            table.key.iter().map(|&at| Some(self.columns[places[at]?].0.clone())).collect();
-        if let Some(stored) = self.key.as_ref().filter(|stored| Some(*stored) != key.as_ref()) {
-            let now: Vec<_> = table.key_columns().map(|column| column.sink_name.as_str()).collect();
-            return refuse(format!(
-                "has the key ({}), and the schema now gives ({}). If a key column was only renamed, set `renamed`",
-                stored.join(", "),
-                now.join(", ")
-            ));
-        }
-        Ok(places)
+        terms: &Terms,
+        dialect: Dialect,
+    ) -> Result<Reshaping, Stop> {
+        let mut fitting = Fitting { existing: self, table, terms, dialect, plan: Reshaping::default() };
+        let outcome = self.check_owner(table, mirror, terms).and_then(|()| fitting.run());
+        outcome.map_err(|why| {
+            Stop::Usage(format!("sink table {} {why}. {}", table.target, table.new_target_advice()))
+        })?;
+        Ok(fitting.plan)
     }
 
-    /// A column that appears while another goes may be the same one.
-    pub fn warn_of_possible_rename(&self, table: &TableSchema, places: &[Option<usize>]) {
-        let is_ours = |name: &str| [VERSION_COLUMN, RESCUED_COLUMN].contains(&name);
-        let left = (0..self.columns.len())
-            .rev()
-            .find(|at| !places.contains(&Some(*at)) && !is_ours(&self.columns[*at].0));
-        if let Some((old, new)) = left.zip(places.iter().position(Option::is_none)) {
-            let (old, new, name) = (&self.columns[old].0, &table.columns[new].name, &table.name);
-            tracing::warn!(
-                "{name} has a new column {new} and no longer has {old}; both are kept. \
-                 To keep a renamed column as one, set `renamed` under [table.\"{name}\"] before the schema changes"
-            );
+    fn check_owner(&self, table: &TableSchema, mirror: &str, terms: &Terms) -> Result<(), String> {
+        let has_versions = self.columns.iter().any(|(name, _)| name == VERSION_COLUMN);
+        let whose = match &self.owner {
+            Some(owner) if owner != mirror => "belongs to another mirror, or to a state store that is gone",
+            None if self.has_rows && !has_versions => {
+                return Err("already holds rows that no mirror wrote".into());
+            }
+            None if self.has_rows => "already holds rows, and names no mirror as its owner",
+            _ => return Ok(()),
+        };
+        match terms.adopts {
+            true => Ok(()),
+            false => Err(format!(
+                "{whose}. To make it this mirror's, run `dsql-mirror adopt {}`; to leave it, add it to tables.exclude",
+                table.name.as_argument()
+            )),
         }
     }
 }
 
-fn is_taken(table: &TableSchema, name: &str) -> bool {
-    [VERSION_COLUMN, RESCUED_COLUMN].contains(&name)
-        || table.columns.iter().any(|column| column.sink_name == name)
+/// Its errors go on from "sink table T".
+struct Fitting<'a> {
+    existing: &'a Existing,
+    table: &'a TableSchema,
+    terms: &'a Terms,
+    dialect: Dialect,
+    plan: Reshaping,
+}
+
+impl Fitting<'_> {
+    fn run(&mut self) -> Result<(), String> {
+        self.match_columns();
+        self.merge_aliases()?;
+        self.replace_other_types()?;
+        self.compare_keys()?;
+        self.clear_the_way()?;
+        self.note_the_outcome();
+        Ok(())
+    }
+
+    fn name(&self, at: usize) -> &str {
+        &self.existing.columns[at].0
+    }
+
+    /// What the table records of a column, if that is in the numbers of this source table.
+    fn source_of(&self, at: usize) -> Option<&(ColumnNumber, String)> {
+        let provenance = &self.existing.provenance;
+        provenance.columns.get(self.name(at)).filter(|_| provenance.table == self.table.identity.id)
+    }
+
+    /// Columns that nothing is planned for.
+    fn spare(&self) -> Vec<usize> {
+        let is_spare = |at: &usize| {
+            !self.plan.places.contains(&Some(*at))
+                && !self.plan.dropped.contains(at)
+                && ![VERSION_COLUMN, RESCUED_COLUMN].contains(&self.name(*at))
+        };
+        (0..self.existing.columns.len()).filter(is_spare).collect()
+    }
+
+    fn spare_named(&self, name: &str) -> Option<usize> {
+        let name = (self.dialect.fold)(name);
+        self.existing
+            .columns
+            .iter()
+            .position(|(stored, _)| *stored == name)
+            .filter(|at| self.spare().contains(at))
+    }
+
+    /// By number first, then by name, and then by any other name that the column has.
+    fn match_columns(&mut self) {
+        let table = self.table;
+        let holds = |at: &usize, column: &Column| {
+            self.source_of(*at).is_some_and(|(number, _)| *number == column.number)
+        };
+        let by_number = |column| (0..self.existing.columns.len()).find(|at| holds(at, column));
+        self.plan.places = table.columns.iter().map(by_number).collect();
+        for (place, column) in table.columns.iter().enumerate() {
+            if self.plan.places[place].is_none() {
+                self.plan.places[place] =
+                    self.spare_named(&column.sink_name).filter(|at| self.source_of(*at).is_none());
+            }
+        }
+        for (place, column) in table.columns.iter().enumerate() {
+            if self.plan.places[place].is_none() {
+                let others = [&column.name].into_iter().chain(table.former_names_of(column));
+                let unrecorded =
+                    others.filter_map(|name| self.spare_named(name)).find(|at| self.source_of(*at).is_none());
+                self.plan.places[place] =
+                    column.aliases.iter().find_map(|alias| self.spare_named(alias)).or(unrecorded);
+            }
+        }
+    }
+
+    /// `renamed` has come late, and each of two columns has the values of some rows.
+    fn merge_aliases(&mut self) -> Result<(), String> {
+        for (place, column) in self.table.columns.iter().enumerate() {
+            for alias in &column.aliases {
+                let (Some(from), Some(into)) = (self.spare_named(alias), self.plan.places[place]) else {
+                    continue;
+                };
+                if self.existing.columns[from].1 != self.existing.columns[into].1 {
+                    let (from, into) = (self.name(from), self.name(into));
+                    return Err(format!(
+                        "has {from} and {into} with different types, so `renamed` cannot make them one column"
+                    ));
+                }
+                self.plan.merged.push((from, into));
+                self.plan.dropped.push(from);
+                self.plan.fit.needs_scan = true;
+            }
+        }
+        Ok(())
+    }
+
+    fn replace_other_types(&mut self) -> Result<(), String> {
+        for (place, column) in self.table.columns.iter().enumerate() {
+            let Some(at) = self.plan.places[place] else { continue };
+            let (name, stored) = &self.existing.columns[at];
+            let wanted = (self.dialect.type_of)(column);
+            if *stored != wanted {
+                self.discard(format!("has column {name} as {stored}, and the schema now makes it {wanted}"))?;
+                self.plan.places[place] = None;
+                self.plan.dropped.push(at);
+            }
+        }
+        Ok(())
+    }
+
+    fn compare_keys(&mut self) -> Result<(), String> {
+        let table = self.table;
+        let Some(stored) = &self.existing.key else { return Ok(()) };
+        let places = table.key.iter().map(|&at| self.plan.places[at]);
+        let is_same =
+            places.map(|at| at.map(|at| self.name(at))).eq(stored.iter().map(|name| Some(name.as_str())));
+        // Its keys might not even be values of the new type, and a scan could not look them up.
+        let is_retyped = stored.iter().zip(table.key_columns()).any(|(name, column)| {
+            let recorded = self.existing.provenance.columns.get(name);
+            recorded.is_some_and(|(_, sql_type)| unconstrained(sql_type) != unconstrained(&column.sql_type))
+        });
+        if is_same && !(is_retyped && self.terms.may_discard) {
+            return Ok(());
+        }
+        let now: Vec<_> =
+            table.key_columns().map(|column| format!("{} {}", column.sink_name, column.sql_type)).collect();
+        let why =
+            format!("has the key ({}), and the schema now gives ({})", stored.join(", "), now.join(", "));
+        self.discard(why).map_err(|why| format!("{why}. If a key column was only renamed, set `renamed`"))?;
+        self.plan.fit.empties = true;
+        self.plan.merged.clear();
+        self.plan.dropped.extend(self.spare());
+        Ok(())
+    }
+
+    /// Drops spare columns whose names are wanted, and those that have become excluded.
+    fn clear_the_way(&mut self) -> Result<(), String> {
+        for at in self.spare() {
+            let name = self.name(at);
+            let number = self.source_of(at).map(|(number, _)| number);
+            let why = if number.is_some_and(|number| self.table.identity.withdrawn.contains(number)) {
+                format!("has column {name}, which is now excluded")
+            } else if self.table.columns.iter().any(|column| column.sink_name == name) {
+                format!("has an earlier column named {name}")
+            } else {
+                continue;
+            };
+            // What it is known to hold is no longer mirrored, so no scan need bring it back.
+            match number {
+                Some(_) => self.plan.fit.discards.push(why),
+                None => self.discard(why)?,
+            }
+            self.plan.dropped.push(at);
+        }
+        Ok(())
+    }
+
+    fn discard(&mut self, why: String) -> Result<(), String> {
+        if !self.terms.may_discard {
+            return Err(why);
+        }
+        self.plan.fit.discards.push(why);
+        self.plan.fit.needs_scan = true;
+        Ok(())
+    }
+
+    fn note_the_outcome(&mut self) {
+        let table = self.table;
+        let mut provenance = Provenance::of(table);
+        let spare = self.spare();
+        provenance
+            .columns
+            .extend(spare.iter().filter_map(|&at| Some((self.name(at).into(), self.source_of(at)?.clone()))));
+        let placed = || table.columns.iter().zip(&self.plan.places);
+        let fresh = placed().filter(|(column, at)| at.is_none_or(|at| self.name(at) != column.sink_name));
+        let fresh = fresh.map(|(column, _)| column.sink_name.clone()).collect();
+
+        // By names alone, a column that appears while another goes may be the same one.
+        let gone = spare.last().filter(|_| self.existing.provenance.table != table.identity.id);
+        let added = placed().find(|(_, at)| at.is_none());
+        let possible_rename =
+            gone.zip(added).map(|(&at, (column, _))| (self.name(at).into(), column.name.clone()));
+        self.plan.fit.needs_scan |= possible_rename.is_some();
+        self.plan.fit.possible_rename = possible_rename;
+        self.plan.fit.fresh = fresh;
+        self.plan.provenance = provenance;
+    }
 }

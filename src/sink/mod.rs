@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 
 use crate::{
-    model::{Changes, Clock, Epoch, Key, KeySeed, TableId, TableSchema, Version},
+    model::{Changes, Clock, Epoch, Key, KeySeed, TableId, TableName, TableSchema, Version},
     state::{Found, Merge, Moves, Slots},
 };
 
@@ -31,19 +31,24 @@ pub const STEP_LIMIT: Duration = Duration::from_secs(90);
 pub trait Sink: Send + Sync {
     fn abilities(&self) -> Abilities;
 
-    /// Says whether the table exists, and refuses one that cannot take this schema or is not
-    /// `mirror`'s to write. Changes nothing.
-    async fn check(&self, table: &TableSchema, mirror: &str) -> Result<bool>;
+    /// Says what opening the table would do to it, or None if it does not exist. Refuses one that cannot
+    /// take this schema on these terms, or is not `mirror`'s to write. Changes nothing.
+    async fn check(&self, table: &TableSchema, mirror: &str, terms: &Terms) -> Result<Option<Fit>>;
 
-    /// Creates or extends the table, and claims it: no earlier attempt to write to it may succeed from
-    /// now on. Passes `found` exactly the live rows that it holds as of the claim: each with
-    /// its key from `writer.seed`, its version, and a slot of the sink's choosing by which a merge will name it.
+    /// Whether a table of this name exists and is `mirror`'s.
+    async fn holds(&self, _target: &TableName, _mirror: &str) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Creates the table or reshapes it in one commit, and claims it: no earlier attempt to write to it
+    /// may succeed from now on, a former owner's included.
     ///
-    /// The claim drops the files in `without`, which [`Self::lost_files`] has named.
+    /// Passes `found` exactly the live rows that it holds as of the claim: each with
+    /// its key from `writer.seed`, its version, and a slot of the sink's choosing by which a merge will name it.
     async fn open(
         &self,
         table: &Arc<TableSchema>,
-        without: &BTreeSet<String>,
+        terms: &Terms,
         writer: &Writer,
         found: &mut (dyn FnMut(Found) -> Result<()> + Send),
     ) -> Result<()>;
@@ -77,6 +82,32 @@ pub trait Sink: Send + Sync {
     fn is_erasure_overdue(&self, _table: TableId) -> bool {
         false
     }
+}
+
+/// What may be done to a table in opening it.
+#[derive(Clone, Default)]
+pub struct Terms {
+    /// It is taken from whoever owns it.
+    pub adopts: bool,
+    /// A scan will bring back whatever its new shape costs.
+    pub may_discard: bool,
+    /// The claim drops these files, which [`Sink::lost_files`] has named.
+    pub without: BTreeSet<String>,
+}
+
+/// What opening does to a table that exists.
+#[derive(Default)]
+pub struct Fit {
+    /// Names that go to a new or a renamed column.
+    pub fresh: Vec<String>,
+    /// Why data is discarded. Each goes on from "sink table T".
+    pub discards: Vec<String>,
+    /// Every row goes, since the key has changed.
+    pub empties: bool,
+    /// Some values may be missing afterwards.
+    pub needs_scan: bool,
+    /// A column that is no longer written, and one that is added, where nothing shows that they are two.
+    pub possible_rename: Option<(String, String)>,
 }
 
 /// What a sink can do.

@@ -31,6 +31,13 @@ impl<T> OpenTables<T> {
         self.lock().clear();
     }
 
+    pub fn all(&self) -> Vec<T>
+    where
+        T: Clone,
+    {
+        self.lock().values().cloned().collect()
+    }
+
     /// None if it is not open.
     pub fn look_at<R>(&self, id: TableId, look: impl FnOnce(&T) -> R) -> Option<R> {
         self.lock().get(&id).map(look)

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
 use tokio::time::Instant;
 
@@ -101,7 +101,9 @@ impl Lease {
             // It may be a write of ours that is still under way.
             let _no_write = self.last_write.lock().await;
             if highest > Some(self.manifest().number) {
-                bail!(Stop::Fenced);
+                // Or one that was given up on, and has landed all the same.
+                let writer = self.store.manifest().await?.map(|newest| newest.writer);
+                ensure!(writer.as_ref() == Some(&self.manifest().writer), Stop::Fenced);
             }
         }
         Ok(())

@@ -8,8 +8,8 @@ use bytes::{Buf, BufMut};
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
-use super::{Lease, Store};
-use crate::model::{Key, Stop, Time, Version};
+use super::{Lease, Store, damage};
+use crate::model::{Key, Time, Version};
 
 const MAGIC: &[u8] = b"DSQLKV01";
 const ENTRY_BYTES: usize = 24;
@@ -41,10 +41,7 @@ pub async fn read(store: &Store, file: &LedgerFile) -> Result<Vec<(Key, Version)
     let bytes = store.file(&file.name).await?;
     let checked = bytes.split_last_chunk().filter(|(body, crc)| crc32c::crc32c(body).to_le_bytes() == **crc);
     let body = checked.and_then(|(body, _)| body.strip_prefix(MAGIC)).unwrap_or_default();
-    ensure!(
-        body.len() == file.entries * ENTRY_BYTES,
-        Stop::Failed(format!("state file files/{} is damaged", file.name))
-    );
+    ensure!(body.len() == file.entries * ENTRY_BYTES, damage::in_file(&file.name));
     let entry = |mut bytes: &[u8]| (Key(bytes.get_u64_le(), bytes.get_u64_le()), Version(bytes.get_i64_le()));
     Ok(body.chunks(ENTRY_BYTES).map(entry).collect())
 }

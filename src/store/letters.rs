@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
 
-use super::{Lease, Store};
+use super::{Lease, Store, damage};
 use crate::model::{DeadLetter, Time};
 
 /// New letters join the last file while it is smaller than this, which keeps the files few.
@@ -43,8 +43,8 @@ impl StoredLetter {
 
 pub async fn read(store: &Store, file: &LetterFile) -> Result<Vec<StoredLetter>> {
     let bytes = store.file(&file.name).await?;
-    let letters = serde_json::Deserializer::from_slice(&bytes).into_iter().collect::<Result<_, _>>();
-    letters.with_context(|| format!("state file files/{} is damaged", file.name))
+    let letters = serde_json::Deserializer::from_slice(&bytes).into_iter().collect::<Result<Vec<_>, _>>();
+    letters.ok().filter(|letters| letters.len() == file.count).ok_or_else(|| damage::in_file(&file.name))
 }
 
 /// Returns the list of files with `letters` added.

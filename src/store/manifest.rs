@@ -8,16 +8,18 @@ use std::{
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{ledger::LedgerFile, letters::LetterFile};
+use super::{TableState, letters::LetterFile};
 use crate::model::{
-    ChunkId, Counts, Digest, Epoch, KeySeed, PieceRole, Position, Positions, Start, Stop, TableSchema, Time,
+    ChunkId, Counts, Epoch, KeySeed, Lineage, PieceRole, Position, Positions, Start, Stop, TableSchema, Time,
     Version,
 };
+use crate::observe::SchemaChange;
+use crate::schema::{Known, Tables};
 
 /// The newest version of the manifest, of the files that it names, and of requests.
 ///
-/// Format 2 adds places and pauses. It is written only while there are some, since an earlier release
-/// would pass over them and lose changes, and may otherwise take over again.
+/// Format 2 adds places, pauses and what migrations leave behind. It is written only while there are some,
+/// since an earlier release would pass over them and lose changes, and may otherwise take over again.
 pub const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -41,6 +43,14 @@ pub struct Manifest {
     pub last_place: PlaceId,
     /// By source name, as are all tables here.
     pub tables: BTreeMap<String, TableState>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub lineages: BTreeMap<String, Lineage>,
+    /// The latest, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub schema_changes: Vec<SchemaChange>,
+    /// Sink tables that were written once, are not any longer, and were still there at the last look.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unmirrored: BTreeSet<String>,
     /// By the verb. A table that a fault has paused is tried again at each start.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub paused: BTreeSet<String>,
@@ -103,95 +113,6 @@ pub struct Checkpoint {
     pub lost_to_the_future: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct TableState {
-    pub target: String,
-    /// Every column that it has had, by its name in the sink, with its source type.
-    #[serde(default)]
-    pub columns: BTreeMap<String, String>,
-    /// Those that are not being written now.
-    #[serde(default)]
-    pub retired: BTreeSet<String>,
-    /// What the sink table may hold: one, or two while a batch is in flight.
-    pub digests: Vec<Digest>,
-    /// A mismatch was reported, so `checkpoint reset` accepts the table as it is.
-    pub damaged: bool,
-    pub floor: Option<Version>,
-    pub horizon: Option<Version>,
-    pub ledger: Vec<LedgerFile>,
-    pub load: Load,
-    /// When the last scheduled `verify` ended, or the first was scheduled.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub verified_at: Option<Time>,
-    /// How many wrong rows it found that no scan has mended since.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub differences: Option<u64>,
-}
-
-impl TableState {
-    /// Whether the sink table may rightly have this digest.
-    pub fn expects(&self, digest: Digest) -> bool {
-        self.digests.is_empty() || self.digests.contains(&digest)
-    }
-
-    /// Why `backfill --skip` or `--from` cannot be used on this table now.
-    pub fn refusal_to_pass_over(&self, name: &str) -> Option<String> {
-        let has_begun = match &self.load.running {
-            Some(scan) => scan.from.is_none(),
-            None => self.floor.is_some() && !self.load.loaded,
-        };
-        has_begun.then(|| {
-            format!(
-                "a full scan of {name} has begun and has already dropped older changes, so it must finish: \
-                 run `dsql-mirror backfill {name}`"
-            )
-        })
-    }
-}
-
-/// Where a table stands with reading the database.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Load {
-    pub loaded: bool,
-    pub wanted: Option<Wanted>,
-    pub running: Option<Scan>,
-    /// The last scan's version was not past this; scan again once the stream is.
-    pub again_after: Option<Version>,
-    pub lookback_cursor: Option<String>,
-}
-
-impl Load {
-    pub fn is_busy(&self) -> bool {
-        self.wanted.is_some() || self.running.is_some()
-    }
-
-    /// Asks for a full scan at a version past `after`, in place of any other.
-    pub(super) fn want_full_scan(&mut self, after: Version) {
-        let earlier = self.wanted.as_ref().map(|wanted| wanted.after).max(self.again_after);
-        let after = after.max(earlier.unwrap_or(after));
-        self.wanted = Some(Wanted { after, from: None });
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Wanted {
-    /// Changes up to here may have been missed.
-    pub after: Version,
-    /// The first key of a partial scan.
-    pub from: Option<Vec<String>>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Scan {
-    pub version: Version,
-    pub from: Option<Vec<String>>,
-    /// The sink table had no rows when the scan began.
-    pub is_first: bool,
-    /// The last key committed.
-    pub cursor: Option<Vec<String>>,
-    pub rows: u64,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Parked {
     pub since: Time,
@@ -213,7 +134,38 @@ impl Manifest {
     }
 
     pub(super) fn least_format(&self) -> u32 {
-        if self.places.is_empty() && self.paused.is_empty() { 1 } else { FORMAT }
+        let is_plain =
+            |table: &TableState| table.doubt.is_none() && table.holds.is_empty() && !table.is_adopting;
+        let has_migrations =
+            self.lineages.values().any(Lineage::has_history) || !self.tables.values().all(is_plain);
+        if self.places.is_empty() && self.paused.is_empty() && !has_migrations { 1 } else { FORMAT }
+    }
+
+    /// What the next migration is told from.
+    pub fn known(&self) -> Known {
+        let written = self.tables.iter().filter(|(_, table)| !table.target.is_empty());
+        let targets = written.map(|(name, table)| (name.clone(), table.target.clone())).collect();
+        Known { lineages: self.lineages.clone(), targets }
+    }
+
+    /// The sink tables that were written once, and that none of these tables is written to.
+    pub fn unmirrored_under(&self, tables: &Tables) -> BTreeSet<String> {
+        let mut all = self.unmirrored.clone();
+        all.extend(self.known().targets.into_values());
+        for table in &tables.mirrored {
+            all.remove(&table.target.to_string());
+        }
+        for name in tables.refused.keys() {
+            all.remove(&self.table(name).target);
+        }
+        all
+    }
+
+    /// Whether a scan of the table is under way, asked for, or due because of a migration.
+    pub fn awaits_scan(&self, name: impl ToString) -> bool {
+        let table = self.table(name);
+        table.load.is_busy()
+            || table.doubt.is_some_and(|doubt| doubt.is_scan_due(self.main.checkpoint.newest))
     }
 
     /// That of a new table, if none is stored.

@@ -1,6 +1,7 @@
 //! The state store: immutable files in a folder or under an S3 prefix, rooted in the
 //! highest-numbered manifest. `docs/architecture.md` has the formats.
 
+pub mod damage;
 mod lease;
 pub mod ledger;
 pub mod letters;
@@ -9,6 +10,7 @@ pub mod positions;
 mod rehearsal;
 mod requests;
 mod standby;
+mod table_state;
 mod transitions;
 
 use std::{path::PathBuf, sync::Arc};
@@ -18,14 +20,12 @@ use backon::Retryable;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 pub use lease::Lease;
-pub use manifest::{
-    Checkpoint, LaneId, Load, Manifest, Parked, Place, PlaceId, Reading, Scan, StoredPiece, TableState,
-    Wanted,
-};
+pub use manifest::{Checkpoint, LaneId, Manifest, Parked, Place, PlaceId, Reading, StoredPiece};
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, path::Path};
 pub use requests::{Request, Requests};
 pub use standby::{Candidate, Standby};
-pub use transitions::{Change, Committed, LoadPlan, NewPiece, Receipts, Remembered, TableRecord};
+pub use table_state::{Doubt, Load, Scan, TableState, Wanted};
+pub use transitions::{Change, Committed, LoadPlan, NewPiece, Receipts, Remembered, ScanStart, TableRecord};
 
 use crate::{
     model::{Outage, Stop},
@@ -55,15 +55,13 @@ impl Store {
             let Some(number) = self.highest_manifest().await? else { return Ok(None) };
             // It may have been collected since it was listed.
             if let Some(bytes) = self.get(&manifest_path(number)).await? {
-                return Manifest::decode(&bytes)
-                    .with_context(|| format!("state file {}", manifest_path(number)))
-                    .map(Some);
+                return decode(number, &bytes).map(Some);
             }
         }
     }
 
     pub async fn file(&self, name: &str) -> Result<Bytes> {
-        let missing = || Stop::Failed(format!("state file files/{name} is missing")).into();
+        let missing = || damage::error(format!("files/{name}"), "missing");
         self.get(&format!("files/{name}")).await?.ok_or_else(missing)
     }
 
@@ -123,6 +121,13 @@ impl Store {
             tracing::warn!(%error, "cannot delete old state files");
         }
     }
+}
+
+fn decode(number: u64, bytes: &[u8]) -> Result<Manifest> {
+    Manifest::decode(bytes).map_err(|error| match Stop::of(&error) {
+        Some(_) => error.context(format!("state file {}", manifest_path(number))),
+        None => damage::error(manifest_path(number), "damaged"),
+    })
 }
 
 fn manifest_path(number: u64) -> String {

@@ -1,22 +1,25 @@
 //! The checkpoint's positions. An archive can have a million files, so only recent positions
 //! are in the manifest and the rest are in a file of their own.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::{Checkpoint, LaneId, Lease, Store};
+use super::{Checkpoint, LaneId, Lease, Store, damage};
 use crate::model::{Position, Positions};
 
 const IN_MANIFEST: usize = 256;
 
 pub async fn read(store: &Store, checkpoint: &Checkpoint) -> Result<Positions> {
     let mut all: Positions = match &checkpoint.older_positions {
-        Some(name) => serde_json::from_slice(&store.file(name).await?)
-            .with_context(|| format!("state file files/{name} is damaged"))?,
+        Some(name) => read_file(store, name).await?,
         None => Positions::new(),
     };
     all.extend(checkpoint.positions.clone());
     all.retain(|_, position| *position != Position::Gone);
     Ok(all)
+}
+
+pub(super) async fn read_file(store: &Store, name: &str) -> Result<Positions> {
+    serde_json::from_slice(&store.file(name).await?).map_err(|_| damage::in_file(name))
 }
 
 /// Moves the positions out of the manifest if too many are at rest there.

@@ -21,11 +21,17 @@ pub enum Request {
     Skip { tables: Vec<String> },
     Pause { tables: Vec<String> },
     Resume { tables: Vec<String> },
+    Adopt { tables: Vec<String> },
+    Repair,
 }
 
 impl Request {
     fn least_format(&self) -> u32 {
-        if let Self::Pause { .. } | Self::Resume { .. } = self { FORMAT } else { 1 }
+        if let Self::Pause { .. } | Self::Resume { .. } | Self::Adopt { .. } | Self::Repair = self {
+            FORMAT
+        } else {
+            1
+        }
     }
 }
 

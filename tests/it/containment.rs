@@ -171,7 +171,7 @@ fn a_new_table_that_wants_anothers_target_pauses_alone() {
 }
 
 #[test]
-fn renaming_an_excluded_column_pauses_only_its_table_and_leaks_nothing() {
+fn renaming_an_excluded_column_stops_no_table_and_leaks_nothing() {
     let source = Source::new(
         "CREATE TABLE u (id int PRIMARY KEY, secret text)",
         "table.u.exclude_columns = ['secret']",
@@ -182,15 +182,16 @@ fn renaming_an_excluded_column_pauses_only_its_table_and_leaks_nothing() {
     source.stream(
         "ALTER TABLE u RENAME secret TO hidden; INSERT INTO u VALUES (1, 's'); INSERT INTO t VALUES (1, 'a')",
     );
-    assert_mentions(&worker.await_state("u", "paused").to_string(), &["exclude_columns", "secret"]);
-    eventually("the sound table goes on", || source.is_mirrored());
-    assert_mentions(&source.project.exits(2, "resume u"), &["exclude_columns"]);
+    eventually("both go on", || source.is_mirrored() && source.project.versions("u").len() == 1);
     worker.stop();
-
-    source.project.set("table.u.exclude_columns = ['hidden']");
-    source.project.run();
     let rows = source.project.outside("rows", "public.u");
     assert_eq!((rows.len(), rows[0].get("hidden"), &rows[0]["_cdc_rescued"]), (1, None, &Value::Null));
+
+    source.project.set("table.u.exclude_columns = ['hiden']");
+    source.stream("INSERT INTO t VALUES (2, 'b')");
+    assert_mentions(&source.project.exits(2, "run --until-caught-up"), &["did you mean hidden?"]);
+    assert!(source.is_mirrored());
+    assert_mentions(&source.project.exits(2, "resume u"), &["exclude_columns"]);
 }
 
 #[test]

@@ -113,8 +113,9 @@ fn changes_that_the_sinks_own_types_would_hide_are_reported() {
     project.mirror(&[upsert(1, 10)]);
     for (change, status, message) in [
         ("ALTER note TYPE time", 2, "was text"),
-        ("RENAME note TO memo", 2, "set `renamed`"),
-        ("DROP note", 0, "opened"),
+        ("RENAME note TO memo", 0, "note was renamed to memo"),
+        ("OWNER TO me", 0, "memo was renamed to note"),
+        ("DROP note", 0, "note was dropped"),
         ("OWNER TO me", 0, "note of public.t is back"),
     ] {
         project.write("schema.sql", format!("{SCHEMA} ALTER TABLE t {change}"));
@@ -124,4 +125,13 @@ fn changes_that_the_sinks_own_types_would_hide_are_reported() {
     assert_mentions(&project.exits(0, "check"), &["public.ordres matches no table"]);
     project.set("table.t.exclude_columns = ['note']\ntable.'public.t'.target = 'a.b'");
     assert_mentions(&project.exits(2, "check"), &["two sections"]);
+}
+
+#[test]
+fn a_rollout_of_a_new_column_may_be_undone_and_done_again() {
+    let project = Project::new(SCHEMA, "");
+    for statement in ["", "ALTER TABLE t ADD size int", "", "ALTER TABLE t ADD size int"] {
+        project.write("schema.sql", format!("{SCHEMA} {statement}"));
+        project.run();
+    }
 }

@@ -1,7 +1,7 @@
 //! Holds each state that a reader could see to the guarantees. It knows the source's history,
 //! and nothing of how the mirror works.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub const TABLES: usize = 3;
 
@@ -31,6 +31,8 @@ pub struct Checker {
     pub whole_transactions: bool,
     /// A scan's rows carry its version, and hold what the source had then or at any later time.
     pub has_scans: bool,
+    /// The values of rows that a scan has read before the mirror knew of their third column.
+    pub read_without_extra: BTreeSet<i64>,
     pub violation: Option<String>,
 }
 
@@ -89,8 +91,10 @@ impl Checker {
             }
             *shown = row.version;
             let changes = &self.history[table][&row.id];
+            let lacks_extra = row.image.extra.is_none() && self.read_without_extra.contains(&row.image.value);
+            let is_it = |image: Image| image == row.image || (lacks_extra && image.value == row.image.value);
             let is_real = match self.has_scans {
-                true => images_since(changes, row.version).any(|image| image == Some(row.image)),
+                true => images_since(changes, row.version).flatten().any(is_it),
                 false => changes.get(&row.version) == Some(&Some(row.image)),
             };
             if !is_real {

@@ -2,7 +2,7 @@
 //! does, or all at once, as PostgreSQL does.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     sync::{Arc, Mutex},
 };
 
@@ -11,7 +11,7 @@ use arrow_array::{Array, ArrayRef, Int64Array, RecordBatch, StringArray, cast::A
 use async_trait::async_trait;
 use dsql_mirror::{
     model::{Key, Stop, TableSchema, Version},
-    sink::{Abilities, Cuts, Outcome, Reader, Sink, Writer},
+    sink::{Abilities, Cuts, Fit, Outcome, Reader, Sink, Terms, Writer},
     state::{Entry, Found, LiveRows, Merge, Slot, Slots, Winner},
 };
 use futures::{StreamExt, future::join_all, stream::BoxStream};
@@ -202,14 +202,14 @@ impl Sink for Tables {
         Abilities { reader: Some(Arc::new(self.clone())), commits_together }
     }
 
-    async fn check(&self, table: &TableSchema, _: &str) -> Result<bool> {
-        self.load(table_number(table)).await.map(|table| table.snapshot > 0)
+    async fn check(&self, table: &TableSchema, _: &str, _: &Terms) -> Result<Option<Fit>> {
+        self.load(table_number(table)).await.map(|table| (table.snapshot > 0).then(Fit::default))
     }
 
     async fn open(
         &self,
         schema: &Arc<TableSchema>,
-        _: &BTreeSet<String>,
+        _: &Terms,
         writer: &Writer,
         found: &mut (dyn FnMut(Found) -> Result<()> + Send),
     ) -> Result<()> {

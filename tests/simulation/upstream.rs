@@ -8,7 +8,7 @@ use bytes::Bytes;
 use dsql_mirror::{
     model::{Lookback, Offset, Outage, Position, Record, SequenceNumber, ShardPosition, TableSchema, Time},
     scan::{self, KeyText, Range, SourceDatabase},
-    schema::Tables,
+    schema::Catalog,
     source::{Event, Gap, Page, Reach, Resume, Source},
 };
 use rand::{Rng, seq::IteratorRandom};
@@ -250,6 +250,8 @@ impl Process {
             self.read(async { self.world.lock().checker.source_at(table_number(table), i64::MAX) }).await?;
         let rows: Vec<_> = rows.into_iter().filter(wanted).take(limit).collect();
         let has_extra_column = table.columns.len() > 2;
+        let cut_short = rows.iter().filter(|row| row.image.extra.is_some() && !has_extra_column);
+        self.world.lock().checker.read_without_extra.extend(cut_short.map(|row| row.image.value));
         let images =
             rows.iter().map(|row| format!("{}\n", to_json(row.id, row.image, has_extra_column))).collect();
         // Slow enough for the stream to overtake what was read.
@@ -291,8 +293,8 @@ impl SourceDatabase for Process {
         Ok(self.write(write).await?)
     }
 
-    async fn tables(&self) -> Result<Option<Tables>> {
-        let tables = self.read(async { self.world.lock().tables() }).await;
-        Ok(Some(tables.map_err(|injected| Outage(injected.into()))?))
+    async fn catalog(&self) -> Result<Option<Catalog>> {
+        let catalog = self.read(async { self.world.lock().catalog() }).await;
+        Ok(Some(catalog.map_err(|injected| Outage(injected.into()))?))
     }
 }

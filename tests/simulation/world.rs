@@ -8,8 +8,8 @@ use std::{
 
 use dsql_mirror::{
     config::Config,
-    model::{Clock, TableSchema, Time},
-    schema::{self, Tables},
+    model::{Clock, TableSchema, Time, Version},
+    schema::{self, Catalog, CatalogOrigin, Tables},
 };
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use tokio::time::Instant;
@@ -108,13 +108,24 @@ impl World {
     }
 
     /// The source's schema as it is now.
-    pub fn tables(&self) -> Tables {
-        let create = |number| format!("CREATE TABLE t{number} (id bigint PRIMARY KEY, value bigint);");
-        let mut statements: String = (0..self.source_tables).map(create).collect();
+    pub fn catalog(&self) -> Catalog {
+        let mut statements = String::new();
+        for number in 0..self.source_tables {
+            statements += &format!("CREATE TABLE t{number} (id bigint PRIMARY KEY, value bigint);");
+        }
         if self.has_extra_column {
             statements += "ALTER TABLE t0 ADD COLUMN extra bigint";
         }
-        schema::map(schema::parse(&statements).unwrap(), &self.config).unwrap()
+        let mut catalog = schema::parse(&statements).unwrap();
+        if self.checker.has_scans {
+            catalog.origin = CatalogOrigin::Live { read_at: Version::at(self.now()) };
+            catalog.tables.iter_mut().for_each(|table| table.namings.clear());
+        }
+        catalog
+    }
+
+    pub fn tables(&self) -> Tables {
+        schema::map(self.catalog(), &self.config).unwrap()
     }
 }
 

@@ -97,7 +97,7 @@ async fn new_schema_file(parts: &Parts) -> Result<Option<(&Path, String)>> {
         _ => return Ok(None),
     };
     let text = match &parts.database {
-        Some(database) => read_live(database).await?.iter().map(to_ddl).collect::<Vec<_>>().join("\n"),
+        Some(database) => read_live(database).await?.tables.iter().map(to_ddl).collect::<Vec<_>>().join("\n"),
         None => EXAMPLE_SCHEMA.into(),
     };
     Ok(Some((path, text)))

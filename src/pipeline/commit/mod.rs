@@ -1,9 +1,11 @@
 //! The commit protocol: seal, remember, commit, checkpoint. A kill between any two writes here
 //! leaves a state from which reading again gives the same tables.
 //!
-//! This file has the steps, and `retrying` decides when step 3 is tried again and when a table is left behind.
+//! This file has the steps. `screening` comes before them, and `retrying` decides when step 3 is tried again and
+//! when a table is left behind.
 
 mod retrying;
+mod screening;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -17,7 +19,6 @@ use tokio::time::Instant;
 use super::{batch::Batch, context::Context, dead_letters::DeadLetters, lane::Lane, report, table::Roster};
 use crate::{
     model::{Advance, Changes, Counts, Digest, Fault, Key, Op, Origin, Stop, TableId, Time, Version},
-    normalize::Unknown,
     platform::cpu,
     sink::{Cuts, Outcome, commit_limit},
     state::Merge,
@@ -63,7 +64,7 @@ struct Owed {
 pub struct Aftermath {
     /// Changes from the source to tables that are behind.
     pub passed_over: Vec<Changes>,
-    pub unknown: Unknown,
+    pub has_seen_migration: bool,
 }
 
 impl<'a> Commit<'a> {
@@ -104,8 +105,11 @@ impl<'a> Commit<'a> {
         let of_others: Vec<_> =
             self.owed.keys().copied().filter(|&id| !self.lane.serves(self.roster.get(id))).collect();
         of_others.into_iter().for_each(|id| self.pass_over(id));
+        let has_seen_migration = self.confirm_columns().await?;
+        self.note_misfits();
         retrying::write_all(&mut self).await?;
-        self.checkpoint().await
+        self.checkpoint().await?;
+        Ok(Aftermath { passed_over: self.passed_over, has_seen_migration })
     }
 
     /// A table may be opened in the middle of a commit, with deletes that a crash interrupted.
@@ -291,12 +295,12 @@ impl<'a> Commit<'a> {
     }
 
     /// Step 4. If the batch held nothing, the lease's next renewal stores it.
-    async fn checkpoint(mut self) -> Result<Aftermath> {
+    async fn checkpoint(&mut self) -> Result<()> {
         let Context { lease, abilities, clock, board, .. } = self.context;
         let applied = self.applied.iter().map(|merge| (merge, vec![merge.digest])).collect();
         // A sink that cannot be read back needs every version kept, and only once it has them.
         let tables = self.records(applied, |_| !abilities.is_readable()).await?;
-        let Batch { receipts, advances, counts, records, unknown, .. } = std::mem::take(&mut self.batch);
+        let Batch { receipts, advances, counts, records, .. } = std::mem::take(&mut self.batch);
         let is_empty = records == 0
             && tables.is_empty()
             && advances.is_empty()
@@ -335,6 +339,6 @@ impl<'a> Commit<'a> {
         }
         board.metrics.count(counts);
         board.post(|status| status.heartbeat_at = heartbeat.map(Version::time).or(status.heartbeat_at));
-        Ok(Aftermath { passed_over: self.passed_over, unknown })
+        Ok(())
     }
 }

@@ -13,6 +13,7 @@ use crate::{
     model::TableId,
     pipeline::{patience::GIVE_UP_AFTER, report, requests, table::Event},
     platform::{back_off, backoff},
+    sink::Terms,
 };
 
 const LEAST_PATIENCE: Duration = Duration::from_millis(500);
@@ -221,7 +222,11 @@ impl Retrying<'_, '_> {
         let others: Vec<_> = others.filter_map(|table| Some(&table.index()?.table)).collect();
         self.probes += 1;
         let Some(table) = others.get(self.probes % others.len().max(1)) else { return false };
-        matches!(timeout(PROBE_LIMIT, context.sink.check(table, &context.writer.mirror)).await, Ok(Ok(_)))
+        let terms = Terms::default();
+        matches!(
+            timeout(PROBE_LIMIT, context.sink.check(table, &context.writer.mirror, &terms)).await,
+            Ok(Ok(_))
+        )
     }
 
     async fn wait(&self) {

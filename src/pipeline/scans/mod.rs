@@ -28,6 +28,7 @@ use crate::{
     normalize::Normalizer,
     platform::Pulse,
     scan::Scanner,
+    store::TableState,
 };
 
 pub struct Scans {
@@ -143,8 +144,10 @@ impl Scans {
     /// Whether any table that is not paused has a scan to come.
     pub fn has_work(&self, roster: &Roster, newest: Version) -> bool {
         let is_unfinished = |table: &Table| {
-            let load = &self.context.lease.manifest().table(table.name()).load.clone();
-            let is_due_again = load.again_after.is_some_and(|after| newest > after);
+            let manifest = self.context.lease.manifest();
+            let TableState { load, doubt, .. } = manifest.table(table.name());
+            let is_due_again = load.again_after.is_some_and(|after| newest > after)
+                || doubt.is_some_and(|doubt| doubt.is_scan_due(newest));
             load.is_busy() || !load.loaded || is_due_again || self.planner.has_lookback(table.id())
         };
         self.runner.table().is_some()

@@ -16,7 +16,7 @@ use crate::{
         table::{Roster, Table},
     },
     scan::Scanner,
-    store::Wanted,
+    store::{Doubt, ScanStart, Wanted},
 };
 
 const LONG_WAIT: Duration = Duration::from_secs(120);
@@ -98,8 +98,26 @@ impl Planner {
             return None;
         }
         let version = self.version_for(&wanted, progress)?;
+        let is_too_early =
+            |table: &&Table| wanted.contains_key(&table.id()) && self.is_too_early(table, version);
+        if tables.iter().any(is_too_early) {
+            return None;
+        }
         self.asked = None;
         Some(Plan { version, wanted, lookbacks })
+    }
+
+    /// A busy stream is past a migration within moments. Waiting for that saves a second scan.
+    fn is_too_early(&self, table: &Table, version: Version) -> bool {
+        let Context { config, lease, clock, until, .. } = &*self.context;
+        let is_fresh = |doubt: Doubt| {
+            doubt.scanned_at.is_none()
+                && version < doubt.until
+                && clock.since(doubt.until.time()) < config.commit.allowed_lateness
+        };
+        until.is_service()
+            && self.watermarks.is_none()
+            && lease.manifest().table(table.name()).doubt.is_some_and(is_fresh)
     }
 
     /// A commit time seen on the stream that is as new as everything committed before it was asked for.
@@ -130,13 +148,14 @@ impl Planner {
             let table = roster.get(id);
             let Some(index) = table.index().filter(|_| table.is_following()) else { continue };
             // Firehose cannot be read back, so its scans set no floor and delete nothing.
-            lease.change().begin_scan(
-                table.name(),
-                wanted,
+            let sets_floor = abilities.is_readable();
+            let start = ScanStart {
                 version,
-                abilities.is_readable(),
-                index.rows == 0,
-            );
+                is_marked: self.watermarks.is_some(),
+                sets_floor,
+                is_first: index.rows == 0,
+            };
+            lease.change().begin_scan(table.name(), wanted, start);
         }
         lease.write().await?;
         for id in lookbacks {

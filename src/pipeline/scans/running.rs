@@ -46,6 +46,12 @@ pub enum Scanned {
     End(Ended),
 }
 
+impl Scanned {
+    pub fn is_failure(&self) -> bool {
+        matches!(self, Self::End(Ended { outcome: Err(_), .. }))
+    }
+}
+
 pub struct Ended {
     pub(super) table: TableId,
     pub(super) was_lookback: bool,

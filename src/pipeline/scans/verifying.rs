@@ -59,8 +59,9 @@ impl Verifier {
     }
 
     fn is_at_rest(&self, table: &Table) -> bool {
-        let load = self.context.lease.manifest().table(table.name()).load.clone();
-        table.is_following() && load.loaded && !load.is_busy()
+        let is_following = table.is_following();
+        let manifest = self.context.lease.manifest();
+        is_following && manifest.table(table.name()).load.loaded && !manifest.awaits_scan(table.name())
     }
 
     fn most_overdue<'r>(&self, roster: &'r Roster) -> Option<&'r Table> {

@@ -191,7 +191,7 @@ impl Table {
         let thresholds = {
             let manifest = self.context.lease.manifest();
             let stored = manifest.table(&self.name);
-            Thresholds { floor: stored.floor, horizon: stored.horizon, ceiling }
+            Thresholds { floor: stored.drops_until(), horizon: stored.horizon, ceiling }
         };
         let refusal = |changes: &Changes, row: usize| {
             refusal(&changes.keys[row]).or_else(|| self.context.sink.refusal(&index.table, changes, row))

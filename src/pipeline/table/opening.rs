@@ -1,6 +1,6 @@
 //! Opens one table in the background: claims it, rebuilds its index, and makes sure that it holds what we left in it.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -8,10 +8,12 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    model::{Column, Digest, Key, Stop, TableSchema, Version},
+    model::{Column, Digest, Fault, Key, Next, Stop, TableSchema, Version},
     pipeline::context::Context,
     platform::{Pulse, cpu},
+    scan::Range,
     schema::classify,
+    sink::{Fit, Terms},
     state::TableIndex,
     store::ledger::{self, LedgerFile},
 };
@@ -76,16 +78,29 @@ struct Opener {
 impl Opener {
     async fn open(&self) -> Result<Opened> {
         let Self { context, schema, .. } = self;
-        let exists = context.sink.check(schema, &context.writer.mirror).await?;
+        let stored = context.lease.manifest().table(&schema.name).clone();
+        if !stored.holds.is_empty() {
+            bail!(self.held(&stored.holds.join(". ")));
+        }
+        let mut terms =
+            Terms { adopts: stored.is_adopting, may_discard: context.config.can_mend(), ..Terms::default() };
+        let fit = context.sink.check(schema, &context.writer.mirror, &terms).await?;
         self.pulse.beat();
-        context.lease.change().adopt_target(schema, exists, context.can_scan());
-        self.refuse_new_types()?;
-        context.lease.change().note_columns(schema, context.can_scan());
+        let exists = fit.is_some();
+        let fit = fit.unwrap_or_default();
+        context.lease.change().note_target(schema, exists, context.can_scan());
+        if !terms.may_discard && !stored.is_approved {
+            self.refuse_new_types(&fit)?;
+        }
+        self.prepare_reshaping(&fit, stored.is_approved).await?;
+        // No scan has been asked for, so nothing may go after all.
+        terms.may_discard &= fit.needs_scan;
+        context.lease.change().note_columns(schema, &fit.fresh, context.can_scan());
         if !exists && !self.expects(Digest::default()) {
             self.meet_damage("has been dropped").await?;
         }
 
-        let index = match self.claim(&BTreeSet::new()).await {
+        let index = match self.claim(&terms).await {
             Ok(index) => index,
             Err(error) if Stop::of(&error).is_some() => return Err(error),
             Err(error) => {
@@ -95,7 +110,7 @@ impl Opener {
                 if !context.lease.manifest().table(&schema.name).digests.is_empty() {
                     self.meet_damage(&format!("has lost {} of its files, first {first}", lost.len())).await?;
                 }
-                self.claim(&lost).await?
+                self.claim(&Terms { without: lost, ..terms }).await?
             }
         };
         if !self.expects(index.digest) {
@@ -108,12 +123,48 @@ impl Opener {
         self.add_tombstones(index).await
     }
 
+    fn held(&self, reason: &str) -> Fault {
+        let remedy = format!("To go ahead, run `dsql-mirror resume {}`.", self.schema.name.as_argument());
+        Fault { cause: Stop::Attention(reason.into()), next: Next::Hold, remedy: Some(remedy) }
+    }
+
+    /// Whatever the sink is about to discard, a scan that brings it back is stored first.
+    async fn prepare_reshaping(&self, fit: &Fit, is_approved: bool) -> Result<()> {
+        let Self { context, schema, .. } = self;
+        let TableSchema { name, target, .. } = &**schema;
+        let discards = format!("sink table {target} {}", fit.discards.join(", and "));
+        if !fit.discards.is_empty() && context.config.pauses_before_discarding && !is_approved {
+            let reason =
+                format!("{discards}. Following that discards data, and schema.on_change is \"pause\"");
+            context.lease.change().hold(name, reason.clone());
+            bail!(self.held(&reason));
+        }
+        match (&context.database, &fit.possible_rename) {
+            (Some(database), _) if fit.needs_scan => {
+                let first_row = database.page(schema, &Range::default(), 1).await;
+                first_row.with_context(|| format!("{target} is reshaped only once a scan can fill it"))?;
+                context.lease.change().prepare_reshaping(name, fit.empties);
+                context.lease.write().await?;
+            }
+            (None, Some((old, new))) => tracing::warn!(
+                "{name} has a new column {new} and no longer has {old}; both are kept. If they are one column, \
+                 set `renamed` under [table.\"{name}\"]"
+            ),
+            _ => {}
+        }
+        if !fit.discards.is_empty() {
+            tracing::info!("{discards}; reshaping it");
+        }
+        Ok(())
+    }
+
     /// Catches the changes to a column that a sink table's own schema does not show.
-    fn refuse_new_types(&self) -> Result<()> {
+    fn refuse_new_types(&self, fit: &Fit) -> Result<()> {
         let manifest = self.context.lease.manifest();
         let stored = &manifest.table(&self.schema.name).columns;
         for Column { sink_name: name, sql_type, .. } in &self.schema.columns {
-            if let Some(old) = stored.get(name).filter(|old| classify(old).0 != classify(sql_type).0) {
+            let old = stored.get(name).filter(|_| !fit.fresh.contains(name));
+            if let Some(old) = old.filter(|old| classify(old).0 != classify(sql_type).0) {
                 bail!(Stop::Usage(format!(
                     "column {name} of {} was {old}, and the schema now makes it {sql_type}. {}",
                     self.schema.target,
@@ -124,14 +175,14 @@ impl Opener {
         Ok(())
     }
 
-    async fn claim(&self, without: &BTreeSet<String>) -> Result<TableIndex> {
+    async fn claim(&self, terms: &Terms) -> Result<TableIndex> {
         let Self { context, schema, pulse } = self;
         let mut index = TableIndex::new(schema.clone(), &context.budget, context.ceiling(Version::default()));
         let mut load = |found| {
             pulse.beat();
             Ok(cpu::in_place(|| index.load_found(found))?)
         };
-        let opened = context.sink.open(schema, without, &context.writer, &mut load).await;
+        let opened = context.sink.open(schema, terms, &context.writer, &mut load).await;
         opened.with_context(|| format!("cannot open {}", schema.target))?;
         Ok(index)
     }

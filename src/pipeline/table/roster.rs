@@ -11,7 +11,7 @@ use super::{
     opening::{self, Opening},
 };
 use crate::{
-    model::{Fault, TableId, Version},
+    model::{Fault, Next, TableId, TableName, Version},
     pipeline::{context::Context, patience::GIVE_UP_AFTER},
     schema::Tables,
     sink::{Pace, STEP_LIMIT},
@@ -44,21 +44,22 @@ impl Roster {
         }
     }
 
-    /// First settles which of two tables that want one target has it. A table whose schema is the same is left alone.
+    /// A table whose schema is the same is left alone. Fills in which of their records are in doubt.
     pub fn match_schema(&mut self, tables: &mut Tables) {
-        let lease = &self.context.lease;
-        tables.favour_incumbents(|table| lease.manifest().is_incumbent(table));
-        let wanted = tables.wanted().map(ToString::to_string).collect();
-        lease.change().match_tables(
-            &wanted,
-            tables.mirrored.iter().map(|table| &**table),
-            self.context.can_scan(),
-        );
+        let Context { lease, clock, .. } = &*self.context;
+        lease.change().match_tables(tables, self.context.can_scan(), clock.now());
+        for table in &tables.mirrored {
+            tables
+                .doubted_until
+                .extend(lease.manifest().table(&table.name).doubt.map(|doubt| (table.id, doubt.until)));
+        }
 
         let mirrored = tables.mirrored.iter().map(|table| (&table.name, Ok(table.clone())));
         let refused = tables.refused.iter().map(|(name, refusal)| (name, Err(refusal.reason.clone())));
         let schemas: BTreeMap<_, _> = mirrored.chain(refused).collect();
-        let is_gone = |table: &Table| schemas.get(&table.name) != Some(&table.schema);
+        let is_held =
+            |name: &TableName| tables.migrations.iter().any(|it| it.table == *name && !it.holds.is_empty());
+        let is_gone = |table: &Table| schemas.get(&table.name) != Some(&table.schema) || is_held(&table.name);
         self.tables.extract_if(.., |_, table| is_gone(table)).for_each(|(_, mut table)| table.close());
         self.order = schemas.keys().map(|name| name.id()).collect();
         for (name, schema) in schemas {
@@ -123,7 +124,10 @@ impl Roster {
         if !self.context.until.is_service() {
             self.give_up_on_the_failing();
         }
-        if self.iter().all(|table| matches!(table.state, State::Paused(Some(_))))
+        let needs_a_restart = |fault: &Fault| fault.next != Next::Hold || !self.context.until.is_service();
+        if self
+            .iter()
+            .all(|table| matches!(&table.state, State::Paused(Some(fault)) if needs_a_restart(fault)))
             && let Some(fault) = self.first_fault()
         {
             bail!(fault.cause.clone());

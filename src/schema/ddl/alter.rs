@@ -1,12 +1,12 @@
 //! `ALTER TABLE`.
 
 use super::{
-    Catalog, Shape, TEMPORARY,
+    Script, Shape, TEMPORARY,
     statements::{Tokens, clauses, eat, lone, name, starts_with},
 };
 use crate::model::TableName;
 
-impl Catalog {
+impl Script {
     pub fn alter_table(&mut self, t: &mut Tokens) -> Result<(), String> {
         eat(t, "ASYNC");
         let if_present = eat(t, "IF EXISTS");
@@ -84,18 +84,14 @@ impl Catalog {
         } else if eat(t, "RENAME") {
             eat(t, "COLUMN");
             let (old, _, new) = (name(t)?, eat(t, "TO"), name(t)?);
-            let at = shape.at(&old)?;
-            shape.key.iter_mut().filter(|column| **column == old).for_each(|column| column.clone_from(&new));
-            shape.renames.iter_mut().filter(|(_, now)| *now == old).for_each(|(_, now)| now.clone_from(&new));
-            shape.renames.push((old, new.clone()));
-            shape.columns[at].0 = new;
+            shape.rename_column(&old, new)?;
         } else if HARMLESS.iter().any(|words| starts_with(t, words)) {
         } else if eat(t, "ALTER") {
             eat(t, "COLUMN");
             let column = name(t)?;
             if eat(t, "TYPE") || eat(t, "SET DATA TYPE") {
                 let at = shape.at(&column)?;
-                shape.columns[at].1 = self.data_type(t)?;
+                shape.columns[at].sql_type = self.data_type(t)?;
             }
         } else {
             return Err(format!("`{}` is not an action", t[0].token));

@@ -3,28 +3,33 @@
 use sqlparser::tokenizer::Token;
 
 use super::{
-    Catalog, Shape,
+    Script, Shape,
     statements::{Tokens, eat, find, list, lone, name, starts_with, until},
 };
 use crate::model::TableName;
 
-impl Catalog {
+impl Script {
     pub fn create_table(&mut self, t: &mut Tokens) -> Result<(), String> {
         let if_absent = eat(t, "IF NOT EXISTS") || self.is_in_block;
         let table = self.new_name(t)?;
         if self.tables.contains_key(&table) {
             return if if_absent { Ok(()) } else { Err(format!("table {table} is created twice")) };
         }
-        let shape =
+        let mut shape =
             self.shape(&table, t).map_err(|error| format!("cannot read CREATE TABLE {table}: {error}"))?;
+        self.last_oid += 1;
+        shape.oid = self.last_oid;
         self.tables.insert(table, shape);
         Ok(())
     }
 
     fn shape(&self, table: &TableName, t: &mut Tokens) -> Result<Shape, String> {
-        let mut shape = Shape { key_name: format!("{}_pkey", table.table), ..Shape::default() };
+        let mut shape = Shape::new(table);
         if eat(t, "PARTITION OF") {
-            return Ok(Shape { key_name: shape.key_name, ..self.existing(t)?.clone() });
+            let parent = self.existing(t)?;
+            shape.copy_columns(parent);
+            shape.key.clone_from(&parent.key);
+            return Ok(shape);
         }
         if find(t, "AS").is_some() {
             return Err("its columns come from a query; write them out, or use pg_dump -s".into());
@@ -32,7 +37,7 @@ impl Catalog {
         for mut item in list(t)? {
             if eat(&mut item, "LIKE") {
                 let other = self.existing(&mut item)?;
-                shape.columns.extend(other.columns.clone());
+                shape.copy_columns(other);
                 if find(item, "INCLUDING ALL").or(find(item, "INCLUDING INDEXES")).is_some() {
                     shape.key.clone_from(&other.key);
                 }
@@ -42,9 +47,9 @@ impl Catalog {
         }
         if eat(t, "INHERITS") {
             for mut parent in list(t)? {
-                let inherited =
-                    self.existing(&mut parent)?.columns.iter().filter(|(n, _)| shape.at(n).is_err());
-                shape.columns = inherited.chain(&shape.columns).cloned().collect();
+                let own = shape.columns.len();
+                shape.copy_columns(self.existing(&mut parent)?);
+                shape.columns.rotate_left(own);
             }
         }
         lone(t)?;
@@ -88,7 +93,7 @@ impl Catalog {
             return if if_absent { Ok(()) } else { Err(format!("column {column} is declared twice")) };
         }
         let sql_type = self.data_type(t).map_err(|error| format!("column {column}: {error}"))?;
-        shape.columns.push((column.clone(), sql_type));
+        shape.add_column(column.clone(), sql_type);
         match find(t, "PRIMARY KEY") {
             Some([next, ..]) if next.token == Token::LParen => {
                 Err("a comma is missing before PRIMARY KEY".into())

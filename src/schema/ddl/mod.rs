@@ -13,23 +13,31 @@ use shape::Shape;
 use sqlparser::tokenizer::Token;
 use statements::{Tokens, clauses, eat, find, lone, name, starts_with, until};
 
-use super::SourceTable;
-use crate::model::TableName;
+use super::{Catalog, CatalogOrigin, SourceTable};
+use crate::model::{KeySeed, TableName};
 
 const TEMPORARY: &str = "pg_temp";
+const SHAPING: [&str; 6] =
+    ["CREATE TABLE", "CREATE UNLOGGED TABLE", "ALTER TABLE", "DROP TABLE", "DROP SCHEMA", "ALTER SCHEMA"];
 
-pub fn parse(script: &str) -> Result<Vec<SourceTable>, String> {
-    let mut catalog = Catalog::default();
-    statements::for_each(script, |statement| catalog.run(statement))?;
-    let tables = catalog.tables.into_iter().filter(|(name, _)| name.schema != TEMPORARY);
-    Ok(tables
-        .map(|(name, Shape { columns, key, renames, .. })| SourceTable { name, columns, key, renames })
-        .collect())
+pub fn parse(text: &str) -> Result<Catalog, String> {
+    play(text, |_| {})
 }
 
+/// Shows `watch` the script after each statement.
+pub fn play(text: &str, mut watch: impl FnMut(&Script)) -> Result<Catalog, String> {
+    let mut script = Script::default();
+    statements::for_each(text, |statement| script.run(statement).map(|()| watch(&script)))?;
+    Ok(Catalog { tables: script.tables(), origin: CatalogOrigin::File { trail: script.trail } })
+}
+
+/// What the statements so far have made.
 #[derive(Default)]
-struct Catalog {
+pub struct Script {
     tables: BTreeMap<TableName, Shape>,
+    last_oid: u32,
+    /// See [`CatalogOrigin::File`].
+    trail: Vec<u64>,
     domains: BTreeMap<TableName, String>,
     /// Unique indexes, which may later be made the primary key.
     indexes: BTreeMap<String, Vec<String>>,
@@ -41,9 +49,39 @@ struct Catalog {
     is_in_block: bool,
 }
 
-impl Catalog {
+impl Script {
+    pub fn tables(&self) -> Vec<SourceTable> {
+        let lasting = self.tables.iter().filter(|(name, _)| name.schema != TEMPORARY);
+        lasting.map(|(name, shape)| shape.clone().into_table(name.clone())).collect()
+    }
+
+    /// Whether it has a table of this name with these columns, in this order.
+    pub fn has(&self, table: &SourceTable) -> bool {
+        self.tables.get(&table.name).is_some_and(|shape| {
+            let ours = shape.columns.iter().map(|column| (&column.name, &column.sql_type));
+            ours.eq(table.columns.iter().map(|column| (&column.name, &column.sql_type)))
+                && shape.key == table.key
+        })
+    }
+
+    /// Spacing, comments and the case of keywords make no difference to the hash.
+    fn extend_trail(&mut self, statement: Tokens) {
+        let mut text = self.trail.last().unwrap_or(&0).to_string();
+        for token in statement {
+            text.push(' ');
+            match &token.token {
+                Token::Word(word) if word.quote_style.is_none() => text += &word.value.to_ascii_lowercase(),
+                other => text += &other.to_string().replace('\r', ""),
+            }
+        }
+        self.trail.push(KeySeed::default().hash(text.as_bytes()).0);
+    }
+
     fn run(&mut self, mut tokens: Tokens) -> Result<(), String> {
         let all = tokens;
+        if SHAPING.iter().any(|words| starts_with(all, words)) {
+            self.extend_trail(all);
+        }
         let t = &mut tokens;
         if eat(t, "CREATE TABLE") || eat(t, "CREATE UNLOGGED TABLE") {
             return self.create_table(t);

@@ -3,7 +3,7 @@
 use sqlparser::{dialect::PostgreSqlDialect, parser::Parser, tokenizer::Token};
 
 use super::{
-    Catalog, TEMPORARY,
+    Script, TEMPORARY,
     statements::{Tokens, name, until},
 };
 use crate::{model::TableName, schema::classify};
@@ -25,7 +25,7 @@ const COLUMN_OPTIONS: &[&str] = &[
     "USING",
 ];
 
-impl Catalog {
+impl Script {
     /// The name of something that is being created.
     pub fn new_name(&self, tokens: &mut Tokens) -> Result<TableName, String> {
         let mut found =

@@ -45,6 +45,14 @@ pub fn for_each(script: &str, mut each: impl FnMut(Tokens) -> Result<(), String>
         for statement in tokens.split(|token| token.token == Token::SemiColon).filter(|s| !s.is_empty()) {
             in_copy_data = starts_with(statement, "COPY") && find(statement, "FROM STDIN").is_some();
             let line = first_line + statement[0].span.start.line;
+            // It comes with text that is pasted from a page, and would make one word of two.
+            let is_joined = |token: &TokenWithSpan| matches!(&token.token, Token::Word(word) if word.quote_style.is_none() && word.value.contains('\u{a0}'));
+            if let Some(token) = statement.iter().find(|token| is_joined(token)) {
+                return Err(format!(
+                    "line {}: it has a no-break space; use a plain one",
+                    first_line + token.span.start.line
+                ));
+            }
             each(statement).map_err(|error| format!("line {line}: {error}"))?;
         }
         text.clear();

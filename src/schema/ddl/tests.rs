@@ -3,10 +3,11 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use super::parse;
 
 fn shapes(script: &str) -> Vec<String> {
-    let tables = parse(script).unwrap().into_iter();
+    let tables = parse(script).unwrap().tables.into_iter();
     tables
         .map(|table| {
-            let columns: Vec<_> = table.columns.iter().map(|(name, kind)| format!("{name} {kind}")).collect();
+            let columns: Vec<_> =
+                table.columns.iter().map(|c| format!("{} {}", c.name, c.sql_type)).collect();
             format!("{} ({}) key {}", table.name, columns.join(", "), table.key.join(","))
         })
         .collect()
@@ -65,6 +66,7 @@ fn a_statement_that_shapes_a_table_and_cannot_be_read_is_an_error_with_its_line(
         ("CREATE TABLE t (a int, b int PRIMARY KEY (a));", "a comma is missing"),
         ("CREATE TABLE t (id int)\nCREATE TABLE u (id int);", "a semicolon is missing"),
         ("CREATE SCHEMA s\nCREATE TABLE u (id int);", "a semicolon is missing"),
+        ("SELECT 1;\nCREATE\u{a0}TABLE t (id int);", "line 2: it has a no-break space"),
         ("CREATE TABLE t (id int", "never closed"),
         ("CREATE TABLE t AS SELECT 1;", "come from a query"),
         ("\nALTER TABLE t ADD PRIMARY KEY (id);", "line 2: table public.t has not been created"),
@@ -82,8 +84,8 @@ proptest! {
     fn arbitrary_scripts_never_panic(script in
         "((CREATE TABLE|ALTER TABLE|DROP|ADD|RENAME|DO|PRIMARY KEY|CONSTRAINT|LIKE|t|int|numeric|[(),;.'\"\\[\\]\n]|\\$\\$|\\PC) ?){0,30}"
     ) {
-        if let Ok(tables) = parse(&script) {
-            prop_assert!(tables.iter().all(|t| t.key.iter().all(|key| t.columns.iter().any(|c| c.0 == *key))));
+        if let Ok(catalog) = parse(&script) {
+            prop_assert!(catalog.tables.iter().all(|t| t.key.iter().all(|key| t.columns.iter().any(|c| c.name == *key))));
         }
     }
 }

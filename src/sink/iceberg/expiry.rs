@@ -36,7 +36,7 @@ pub fn superseded(metadata: &TableMetadata, before_ms: i64) -> Result<Vec<i64>> 
     Ok(old)
 }
 
-/// Removes unreachable files that were written before `names.written`. No commit that could name
+/// Removes unreachable files that were written for commits before that of `names`. No commit that could name
 /// one can still succeed, because the table has moved on from what it was planned on.
 pub async fn sweep(files: &Files, metadata: &TableMetadata, names: &Names) -> Result<()> {
     let mut reached: HashSet<String> =
@@ -53,10 +53,7 @@ pub async fn sweep(files: &Files, metadata: &TableMetadata, names: &Names) -> Re
         reached.extend(manifest.entries.iter().map(|entry| file_name(entry.file.file_path()).to_owned()));
     }
     let mut garbage = files.list(metadata.location()).await?;
-    garbage.retain(|file| {
-        names.written(file).is_some_and(|written| written < names.written)
-            && !reached.contains(file_name(file))
-    });
+    garbage.retain(|file| names.is_earlier(file) && !reached.contains(file_name(file)));
     tracing::debug!(files = garbage.len(), "removing unreferenced files");
     files.delete(garbage).await
 }

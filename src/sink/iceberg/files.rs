@@ -141,22 +141,26 @@ impl CredentialProvider for Vended {
     }
 }
 
-/// Names new files `m-OWNER-EPOCH-SEQUENCE-…`: by whom they were written, and for which commit.
+/// Names new files `m-MIRRORTABLE-EPOCH-SEQUENCE-…`: by whom they were written, and for which commit.
 /// That tells our files from others', and one that is abandoned from one not yet committed.
 #[derive(Clone)]
 pub struct Names {
     pub table_location: String,
-    /// Stands for the mirror and the table.
-    pub owner: String,
-    pub written: (Epoch, i64),
+    pub mirror: String,
+    /// Stands for the table, since one that was renamed away may have left its files in the same folder.
+    pub table: String,
+    pub epoch: Epoch,
+    pub sequence: i64,
     pub issued: Arc<Mutex<Vec<String>>>,
 }
 
 impl Names {
     pub fn next(&self, folder: &str, ending: &str) -> String {
-        let (root, (epoch, sequence)) = (self.table_location.trim_end_matches('/'), self.written);
-        let (owner, unique) = (&self.owner, rand::random::<u64>() >> 16);
-        let location = format!("{root}/{folder}/m-{owner}-{}-{sequence}-{unique:012x}{ending}", epoch.0);
+        let Self { mirror, table, epoch, sequence, .. } = self;
+        let root = self.table_location.trim_end_matches('/');
+        let unique = rand::random::<u64>() >> 16;
+        let location =
+            format!("{root}/{folder}/m-{mirror}{table}-{}-{sequence}-{unique:012x}{ending}", epoch.0);
         self.issued.lock().expect("no panic").push(location.clone());
         location
     }
@@ -165,10 +169,11 @@ impl Names {
         std::mem::take(&mut self.issued.lock().expect("no panic"))
     }
 
-    /// The epoch and sequence number in the name of one of this mirror's files.
-    pub fn written(&self, location: &str) -> Option<(Epoch, i64)> {
-        let mut parts = file_name(location).strip_prefix("m-")?.strip_prefix(&self.owner)?.split('-').skip(1);
-        Some((Epoch(parts.next()?.parse().ok()?), parts.next()?.parse().ok()?))
+    /// Whether a mirror wrote this file for an earlier commit to this table. That may have been a former owner.
+    pub fn is_earlier(&self, location: &str) -> bool {
+        let parts: Vec<_> = file_name(location).split('-').collect();
+        let ["m", writer, _epoch, sequence, ..] = parts[..] else { return false };
+        writer.ends_with(&self.table) && sequence.parse().is_ok_and(|sequence: i64| sequence < self.sequence)
     }
 }
 

@@ -5,9 +5,11 @@
 mod catalog;
 mod compaction;
 mod deletes;
+mod evolution;
 mod expiry;
 mod files;
 mod inventory;
+mod joining;
 mod layout;
 mod losses;
 mod partition;
@@ -15,6 +17,7 @@ mod policy;
 mod read;
 mod rehearsal;
 mod snapshot;
+mod spec;
 mod statistics;
 mod table;
 mod upkeep;
@@ -38,12 +41,12 @@ use table::Table;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
-    Abilities, Cuts, Outcome, Pace, Reader, STEP_LIMIT, Sink, Upkept, Writer, commit_limit,
+    Abilities, Cuts, Fit, Outcome, Pace, Reader, STEP_LIMIT, Sink, Terms, Upkept, Writer, commit_limit,
     open_tables::OpenTables,
 };
 use crate::{
     config::IcebergConfig,
-    model::{Clock, TableId, TableSchema, Version},
+    model::{Clock, TableId, TableName, TableSchema, Version},
     platform::aws::Aws,
     state::{Found, Merge},
 };
@@ -113,31 +116,41 @@ impl Sink for Iceberg {
         Abilities { reader: Some(self.context.clone()), commits_together: false }
     }
 
-    async fn check(&self, table: &TableSchema, mirror: &str) -> Result<bool> {
+    async fn check(&self, table: &TableSchema, mirror: &str, terms: &Terms) -> Result<Option<Fit>> {
         check_partitioning(table)?;
-        let Some(loaded) = self.context.catalog.load(&table.target).await? else { return Ok(false) };
+        let Some(loaded) = self.context.catalog.load(&table.target).await? else { return Ok(None) };
         let files = Files::of(&loaded, &self.context.aws).await?;
         // That matters only for a table that no mirror owns. One of ours may have lost the file that would tell.
-        let has_rows = !layout::has_owner(&loaded) && Inventory::has_files(&files, &loaded.metadata).await?;
-        layout::evolve(table, &loaded, mirror, has_rows, true)?;
+        let has_rows =
+            evolution::owner(&loaded).is_none() && Inventory::has_files(&files, &loaded.metadata).await?;
+        let evolution = evolution::evolve(table, &loaded, mirror, terms, has_rows)?;
         if !loaded.allows_deleting() {
             tracing::warn!(
                 "{} has gc.enabled=false, so its snapshots and old files stay, and deleted rows with them",
                 table.target
             );
         }
-        Ok(true)
+        Ok(Some(evolution.fit))
+    }
+
+    async fn holds(&self, target: &TableName, mirror: &str) -> Result<bool> {
+        Ok(self
+            .context
+            .catalog
+            .load(target)
+            .await?
+            .is_some_and(|loaded| evolution::owner(&loaded) == Some(mirror)))
     }
 
     async fn open(
         &self,
         table: &Arc<TableSchema>,
-        without: &BTreeSet<String>,
+        terms: &Terms,
         writer: &Writer,
         found: &mut (dyn FnMut(Found) -> Result<()> + Send),
     ) -> Result<()> {
         self.close(table.id);
-        self.tables.put(table.id, Table::open(self.context.clone(), table, without, writer, found).await?);
+        self.tables.put(table.id, Table::open(self.context.clone(), table, terms, writer, found).await?);
         Ok(())
     }
 

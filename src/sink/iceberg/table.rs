@@ -15,8 +15,10 @@ use tokio::time::Instant;
 use super::{
     Context,
     catalog::{Loaded, NotApplied},
+    evolution::{self, Evolution},
     files::{Files, Names},
     inventory::{Data, FileId, Inventory},
+    joining,
     layout::{self, Layout},
     read::{self, Live},
     snapshot::Draft,
@@ -26,7 +28,7 @@ use super::{
 use crate::{
     model::{Key, KeySeed, TableName, TableSchema, Version},
     platform::cpu,
-    sink::{Outcome, Writer},
+    sink::{Outcome, Terms, Writer},
     state::{Entry, Found, LiveRows, Merge, Moves, Slot, Slots, Vacated},
 };
 
@@ -75,7 +77,7 @@ impl Table {
     pub async fn open(
         context: Arc<Context>,
         schema: &TableSchema,
-        without: &BTreeSet<String>,
+        terms: &Terms,
         writer: &Writer,
         found: &mut (dyn FnMut(Found) -> Result<()> + Send),
     ) -> Result<Self> {
@@ -92,9 +94,9 @@ impl Table {
             }
         };
         let files = Files::of(&loaded, &context.aws).await?;
-        let inventory = Inventory::load(&files, &loaded.metadata, &Inventory::default(), without).await?;
-        let builder = layout::evolve(schema, &loaded, &writer.mirror, !inventory.data.is_empty(), false)?;
-        let layout = Arc::new(Layout::new(schema, builder.clone().build()?.metadata.current_schema())?);
+        let inventory =
+            Inventory::load(&files, &loaded.metadata, &Inventory::default(), &terms.without).await?;
+        let layout = Arc::new(Layout::new(schema, loaded.metadata.current_schema())?);
         let mut table = Self {
             context,
             name: schema.target.clone(),
@@ -107,8 +109,30 @@ impl Table {
             upkeep: Upkeep::default(),
         };
 
-        found(Found::Count(table.inventory.data.values().map(|data| data.live_rows() as usize).sum()))?;
-        let all = table.inventory.data.clone().into_iter().collect();
+        if terms.adopts && terms.without.is_empty() && evolution::owner(&table.loaded) != Some(&writer.mirror)
+        {
+            // A former owner that is still running would commit again before the keys had been read.
+            let ours =
+                table.builder().set_properties([(layout::OWNER.into(), writer.mirror.clone())].into())?;
+            table
+                .publish(table.draft(writer), Operation::Append, ours, writer)
+                .await
+                .map_err(Failure::into_error)?;
+        }
+        let has_rows = !table.inventory.data.is_empty();
+        let Evolution { builder, merged, fit } =
+            evolution::evolve(schema, &table.loaded, &writer.mirror, terms, has_rows)?;
+        table.layout = Arc::new(Layout::new(schema, builder.clone().build()?.metadata.current_schema())?);
+
+        let mut draft = table.draft(writer);
+        if fit.empties {
+            draft.inventory.data.clear();
+        } else if !merged.is_empty() {
+            let to = table.destination(draft.names.clone());
+            joining::rewrite(&mut draft, &to, &merged, || found(Found::Rows(Vec::new()))).await?;
+        }
+        found(Found::Count(draft.inventory.data.values().map(|data| data.live_rows() as usize).sum()))?;
+        let all = draft.inventory.data.clone().into_iter().collect();
         let mut groups = table.keys_of(all, writer.seed, read::groups_at_once());
         while let Some(group) = groups.try_next().await? {
             found(Found::Rows(group))?;
@@ -116,8 +140,10 @@ impl Table {
 
         // The claim: a new snapshot, on which no earlier writer's commit was planned. It comes last, so that
         // an attempt that fails leaves none, and it succeeds only on the snapshot that was read.
-        let operation = if without.is_empty() { Operation::Append } else { Operation::Overwrite };
-        table.publish(table.draft(writer), operation, builder, writer).await.map_err(Failure::into_error)?;
+        let keeps_files = terms.without.is_empty() && !fit.empties && merged.is_empty();
+        let operation = if keeps_files { Operation::Append } else { Operation::Overwrite };
+        draft.now = table.context.clock.now();
+        table.publish(draft, operation, builder, writer).await.map_err(Failure::into_error)?;
         table.layout = Arc::new(Layout::new(schema, table.loaded.metadata.current_schema())?);
         Ok(table)
     }
@@ -146,6 +172,9 @@ impl Table {
         else {
             return Err(Failure::Stale(anyhow!("the table was dropped or altered, and will be read again")));
         };
+        if evolution::owner(&loaded) != Some(&writer.mirror) {
+            return Err(Failure::Stale(anyhow!("another mirror has adopted the table")));
+        }
         self.files.renew(&loaded.storage);
         let mut moves = None;
         if loaded.metadata.current_snapshot_id() != self.loaded.metadata.current_snapshot_id() {
@@ -242,10 +271,14 @@ impl Table {
 
     pub fn names(&self, writer: &Writer) -> Names {
         let metadata = &self.loaded.metadata;
-        let written = (writer.epoch, metadata.next_sequence_number());
-        // A table that was renamed away may have left its files in the same folder.
-        let owner = format!("{}{:08x}", writer.mirror, metadata.uuid().as_u128() as u32);
-        Names { table_location: metadata.location().into(), owner, written, issued: Arc::default() }
+        Names {
+            table_location: metadata.location().into(),
+            mirror: writer.mirror.clone(),
+            table: format!("{:08x}", metadata.uuid().as_u128() as u32),
+            epoch: writer.epoch,
+            sequence: metadata.next_sequence_number(),
+            issued: Arc::default(),
+        }
     }
 
     pub fn destination(&self, names: Names) -> Destination {

@@ -12,6 +12,7 @@ use tokio_postgres::{Client, Transaction};
 use super::{
     Postgres, control, layout,
     merge::{Target, is_bad_value, refused_keys},
+    owners,
 };
 use crate::{
     database::{Refusal, explain, sqlstate},
@@ -39,7 +40,7 @@ struct Prepared {
 enum Failure {
     /// With the merge's place in the commit.
     Table(usize, anyhow::Error),
-    /// The table lacks a row that the index has, or has a newer one.
+    /// The table lacks a row that the index has, or has a newer one, or is no longer ours.
     Changed(usize),
     /// The control row is gone, or is not as we left it.
     Unclaimed,
@@ -143,6 +144,13 @@ impl Postgres {
             Err(error) if sqlstate(&error) == Some("42P01") => return Err(Failure::Unclaimed),
             Err(error) => return Err(Failure::Sink(error.context("cannot update dsql_mirror.control"))),
         };
+        let names: Vec<_> = targets.iter().map(|(at, _)| &merges[*at].table.target).collect();
+        match owners::lost_among(transaction, &names, &writer.mirror).await.as_deref() {
+            Ok([]) => {}
+            Ok([first, ..]) => return Err(Failure::Changed(targets[*first].0)),
+            Err(error) if sqlstate(error) == Some("42P01") => return Err(Failure::Unclaimed),
+            Err(error) => return Err(Failure::Sink(anyhow!("cannot read dsql_mirror.tables: {error:#}"))),
+        }
         for (at, target) in targets {
             let merged =
                 target.merge(transaction, &merges[at]).await.map_err(|error| Failure::Table(at, error))?;

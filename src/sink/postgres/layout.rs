@@ -1,32 +1,35 @@
-//! Creates and extends the sink's tables. Of the source's constraints only the key is copied,
+//! Creates and reshapes the sink's tables. Of the source's constraints only the key is copied,
 //! because changes arrive in an order that could break any other.
 
 use anyhow::{Result, bail};
 use tokio_postgres::{GenericClient, Transaction};
 
+use super::owners::{self, Ownership};
 use crate::{
     database::{Database, explain, quoted, quoted_table},
     model::{RESCUED_COLUMN, Stop, TableSchema, VERSION_COLUMN},
-    sink::fit::Existing,
+    sink::{
+        Terms,
+        fit::{Dialect, Existing, Provenance, Reshaping},
+    },
 };
 
-/// The owner is kept in the table's comment, so that it goes when the table does.
-const OWNED_BY: &str = "dsql-mirror ";
+pub const DIALECT: Dialect = Dialect { type_of: |column| column.sql_type.clone(), fold: str::to_owned };
 const OWN_COLUMNS: [(&str, &str); 2] = [(VERSION_COLUMN, "bigint"), (RESCUED_COLUMN, "text")];
 
 pub async fn existing(client: &(impl GenericClient + Sync), table: &TableSchema) -> Result<Option<Existing>> {
-    let sql = "SELECT a.attname::text, format_type(a.atttypid, a.atttypmod), array_position(k.conkey, a.attnum),
-                      obj_description(a.attrelid, 'pg_class')
+    let sql = "SELECT a.attname::text, format_type(a.atttypid, a.atttypmod), array_position(k.conkey, a.attnum)
                FROM pg_attribute a LEFT JOIN pg_constraint k ON k.conrelid = a.attrelid AND k.contype = 'p'
                WHERE a.attrelid = to_regclass($1) AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = ''
                ORDER BY 3, a.attnum";
     let name = quoted_table(&table.target);
     let rows = client.query(sql, &[&name]).await.map_err(explain)?;
-    let Some(first) = rows.first() else { return Ok(None) };
+    if rows.is_empty() {
+        return Ok(None);
+    }
     let has_rows =
         client.query_one(&format!("SELECT EXISTS (SELECT FROM {name})"), &[]).await.map_err(explain)?.get(0);
-    let owner =
-        first.get::<_, Option<&str>>(3).and_then(|comment| comment.strip_prefix(OWNED_BY)).map(str::to_owned);
+    let Ownership { owner, provenance, .. } = owners::read(client, &table.target).await?;
     if owner.is_none() && has_constraints(client, table).await? {
         let (target, advice) = (&table.target, table.new_target_advice());
         bail!(Stop::Usage(format!(
@@ -40,6 +43,7 @@ pub async fn existing(client: &(impl GenericClient + Sync), table: &TableSchema)
         ),
         owner,
         has_rows,
+        provenance,
     }))
 }
 
@@ -59,56 +63,87 @@ pub async fn is_key(database: &Database, table: &TableSchema, constraint: &str) 
     Ok(!database.query(sql, &[quoted_table(&table.target), constraint.into()]).await?.is_empty())
 }
 
-pub fn fit(existing: &Existing, table: &TableSchema, mirror: &str) -> Result<Vec<Option<usize>>> {
-    Ok(existing.fit(table, mirror, |column| column.sql_type.clone(), str::to_owned)?)
-}
-
 /// Returns the table's columns that the source no longer has.
 pub async fn prepare(
     transaction: &Transaction<'_>,
     table: &TableSchema,
     mirror: &str,
+    terms: &Terms,
 ) -> Result<Vec<String>> {
-    let (name, mut statements, mut extra) = (quoted_table(&table.target), Vec::new(), Vec::new());
-    let wanted =
-        table.columns.iter().map(|column| (&*column.sink_name, &*column.sql_type)).chain(OWN_COLUMNS);
-    let existing = existing(transaction, table).await?;
-    match &existing {
-        None => {
-            let columns: Vec<_> = wanted.map(|(name, kind)| format!("{} {kind}", quoted(name))).collect();
-            let key: Vec<_> = table.key_columns().map(|column| quoted(&column.sink_name)).collect();
-            // Room in each page lets most updates leave the key's index alone.
-            statements.push(format!(
-                "CREATE TABLE {name} ({}, PRIMARY KEY ({})) WITH (fillfactor = 70)",
-                columns.join(", "),
-                key.join(", ")
-            ));
+    owners::lock(transaction, &table.target).await?;
+    let Some(existing) = existing(transaction, table).await? else {
+        transaction.batch_execute(&creation(table)).await.map_err(explain)?;
+        owners::write(transaction, &table.target, mirror, &Provenance::of(table)).await?;
+        return Ok(Vec::new());
+    };
+    let mut plan = existing.fit(table, mirror, terms, DIALECT)?;
+    plan.places.extend(OWN_COLUMNS.map(|(own, _)| existing.columns.iter().position(|(name, _)| name == own)));
+    let name = quoted_table(&table.target);
+    let mut statements = Vec::new();
+    if plan.fit.empties {
+        statements.push(format!("TRUNCATE {name}"));
+        let sql =
+            "SELECT conname::text FROM pg_constraint WHERE conrelid = to_regclass($1) AND contype = 'p'";
+        for row in transaction.query(sql, &[&name]).await.map_err(explain)? {
+            statements.push(format!("ALTER TABLE {name} DROP CONSTRAINT {}", quoted(row.get(0))));
         }
-        Some(existing) => {
-            let mut places = fit(existing, table, mirror)?;
-            places.extend(
-                OWN_COLUMNS.map(|(own, _)| existing.columns.iter().position(|(name, _)| name == own)),
-            );
-            for ((column, kind), at) in wanted.zip(&places) {
-                match at.map(|at| &existing.columns[at].0) {
-                    None => {
-                        statements.push(format!("ALTER TABLE {name} ADD COLUMN {} {kind}", quoted(column)))
-                    }
-                    Some(old) if old != column => statements.push(format!(
-                        "ALTER TABLE {name} RENAME {} TO {}",
-                        quoted(old),
-                        quoted(column)
-                    )),
-                    Some(_) => {}
-                }
-            }
-            let unused = existing.columns.iter().enumerate().filter(|(at, _)| !places.contains(&Some(*at)));
-            extra.extend(unused.map(|(_, (name, _))| name.clone()));
+        for column in existing.key.iter().flatten() {
+            statements.push(format!("ALTER TABLE {name} ALTER {} DROP NOT NULL", quoted(column)));
         }
     }
-    if existing.is_none_or(|existing| existing.owner.is_none()) {
-        statements.push(format!("COMMENT ON TABLE {name} IS '{OWNED_BY}{}'", mirror.replace('\'', "''")));
+    statements.extend(column_changes(table, &existing, &plan));
+    if plan.fit.empties {
+        statements.push(format!("ALTER TABLE {name} ADD {}", primary_key(table)));
     }
     transaction.batch_execute(&statements.join(";")).await.map_err(explain)?;
-    Ok(extra)
+    owners::write(transaction, &table.target, mirror, &plan.provenance).await?;
+    let is_extra = |at: &usize| !plan.places.contains(&Some(*at)) && !plan.dropped.contains(at);
+    Ok((0..existing.columns.len()).filter(is_extra).map(|at| existing.columns[at].0.clone()).collect())
+}
+
+/// Names and types.
+fn wanted_columns(table: &TableSchema) -> impl Iterator<Item = (&str, &str)> {
+    table.columns.iter().map(|column| (&*column.sink_name, &*column.sql_type)).chain(OWN_COLUMNS)
+}
+
+fn primary_key(table: &TableSchema) -> String {
+    let key: Vec<_> = table.key_columns().map(|column| quoted(&column.sink_name)).collect();
+    format!("PRIMARY KEY ({})", key.join(", "))
+}
+
+fn creation(table: &TableSchema) -> String {
+    let columns: Vec<_> =
+        wanted_columns(table).map(|(name, kind)| format!("{} {kind}", quoted(name))).collect();
+    // Room in each page lets most updates leave the key's index alone.
+    format!(
+        "CREATE TABLE {} ({}, {}) WITH (fillfactor = 70)",
+        quoted_table(&table.target),
+        columns.join(", "),
+        primary_key(table)
+    )
+}
+
+fn column_changes(table: &TableSchema, existing: &Existing, plan: &Reshaping) -> Vec<String> {
+    let name = quoted_table(&table.target);
+    let stored = |at: usize| quoted(&existing.columns[at].0);
+    let mut statements = Vec::new();
+    for (from, into) in plan.merged.iter().map(|&(from, into)| (stored(from), stored(into))) {
+        statements
+            .push(format!("UPDATE {name} SET {into} = {from} WHERE {into} IS NULL AND {from} IS NOT NULL"));
+    }
+    statements.extend(plan.dropped.iter().map(|&at| format!("ALTER TABLE {name} DROP {}", stored(at))));
+    // Names are first all set free, since two columns may trade theirs.
+    let mut afterwards = Vec::new();
+    for ((column, kind), place) in wanted_columns(table).zip(&plan.places) {
+        match *place {
+            None => afterwards.push(format!("ALTER TABLE {name} ADD {} {kind}", quoted(column))),
+            Some(at) if existing.columns[at].0 != column => {
+                statements.push(format!("ALTER TABLE {name} RENAME {} TO _cdc_renaming_{at}", stored(at)));
+                afterwards
+                    .push(format!("ALTER TABLE {name} RENAME _cdc_renaming_{at} TO {}", quoted(column)));
+            }
+            Some(_) => {}
+        }
+    }
+    [statements, afterwards].concat()
 }

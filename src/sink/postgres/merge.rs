@@ -23,7 +23,7 @@ const SEND_BYTES: usize = 256 << 10;
 const LARGE_BATCH: usize = 10_000;
 
 pub struct Target {
-    table: Arc<TableSchema>,
+    pub table: Arc<TableSchema>,
     /// Columns that the source no longer has. A changed row has no value for them.
     extra: Vec<String>,
     staging: String,

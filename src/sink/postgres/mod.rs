@@ -5,11 +5,12 @@ mod control;
 mod copy;
 mod layout;
 mod merge;
+mod owners;
 mod read;
 
 use std::{
-    collections::BTreeSet,
     sync::{Arc, Mutex, atomic::AtomicI64},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -19,12 +20,14 @@ use commit::Connection;
 use futures::TryStreamExt;
 use merge::Target;
 use secrecy::SecretString;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
-use super::{Abilities, Cuts, Outcome, Pace, Sink, Upkept, Writer, commit_limit, open_tables::OpenTables};
+use super::{
+    Abilities, Cuts, Fit, Outcome, Pace, Sink, Terms, Upkept, Writer, commit_limit, open_tables::OpenTables,
+};
 use crate::{
     database::{Database, explain, quoted_table},
-    model::{Cell, Cells, Changes, Kind, TableId, TableSchema, Version},
+    model::{Cell, Cells, Changes, Kind, TableId, TableName, TableSchema, Version},
     observe::Board,
     platform::aws::Aws,
     state::{Entry, Found, LiveRows, Merge, Slot},
@@ -35,6 +38,10 @@ use crate::{
 const SESSION: &str = "SET idle_in_transaction_session_timeout = '30s'; SET lock_timeout = '1s';
     SET work_mem = '64MB'; SET temp_buffers = '64MB'; SET client_min_messages = error";
 
+/// So that a table without changes is also seen to have been adopted or dropped.
+const LOOK_AT_OWNERS_EVERY: Duration = Duration::from_secs(30);
+const LOOK_WITHIN: Duration = Duration::from_secs(5);
+
 pub struct Postgres {
     database: Arc<Database>,
     /// Taken out for each commit, and put back if it ended cleanly.
@@ -42,6 +49,7 @@ pub struct Postgres {
     /// The control row's count after our last commit, or 0. If the row has a lower one, commits have been lost.
     last_commit: AtomicI64,
     tables: OpenTables<Arc<Target>>,
+    owners_seen_at: Mutex<Instant>,
     board: Arc<Board>,
 }
 
@@ -53,12 +61,14 @@ impl Postgres {
             connection: Mutex::default(),
             last_commit: AtomicI64::new(0),
             tables: OpenTables::default(),
+            owners_seen_at: Instant::now().into(),
             board,
         })
     }
 
-    /// Removes the scratch table of `check --deep`, and its control row.
+    /// Removes the scratch table of `check --deep`, and its rows in our own tables.
     pub async fn drop_scratch(&self, table: &TableSchema, mirror: &str) -> Result<()> {
+        self.database.query("DELETE FROM dsql_mirror.tables WHERE mirror = $1", &[mirror.into()]).await.ok();
         self.database.query(&format!("DROP TABLE IF EXISTS {}", quoted_table(&table.target)), &[]).await?;
         self.database
             .query("DELETE FROM dsql_mirror.control WHERE mirror = $1", &[mirror.into()])
@@ -76,7 +86,12 @@ impl Postgres {
     }
 
     /// Returns the table's columns that the source no longer has.
-    async fn claim_and_prepare(&self, table: &TableSchema, writer: &Writer) -> Result<Vec<String>> {
+    async fn claim_and_prepare(
+        &self,
+        table: &TableSchema,
+        terms: &Terms,
+        writer: &Writer,
+    ) -> Result<Vec<String>> {
         writer.lease.confirm().await?;
         let work = |mut client: tokio_postgres::Client| async move {
             let transaction = client.transaction().await.map_err(explain)?;
@@ -86,12 +101,23 @@ impl Postgres {
 
             // Commits wait for the control row, so it is not held while this waits for the table.
             let transaction = client.transaction().await.map_err(explain)?;
-            let extra = layout::prepare(&transaction, table, &writer.mirror).await?;
+            let extra = layout::prepare(&transaction, table, &writer.mirror, terms).await?;
             control::claim(&transaction, writer).await?;
             transaction.commit().await.map_err(explain)?;
             Ok((client, extra))
         };
         self.database.run(work).await
+    }
+
+    async fn close_those_not_ours(&self, mirror: &str) -> Result<()> {
+        let open = self.tables.all();
+        let targets = &open.iter().map(|target| &target.table.target).collect::<Vec<_>>();
+        let look = |client| async move {
+            let lost = owners::lost_among(&client, targets, mirror).await?;
+            Ok((client, lost))
+        };
+        self.database.run(look).await?.into_iter().for_each(|at| self.close(open[at].table.id));
+        Ok(())
     }
 }
 
@@ -101,25 +127,32 @@ impl Sink for Postgres {
         Abilities { reader: Some(Arc::new(read::Rows(self.database.clone()))), commits_together: true }
     }
 
-    async fn check(&self, table: &TableSchema, mirror: &str) -> Result<bool> {
+    async fn check(&self, table: &TableSchema, mirror: &str, terms: &Terms) -> Result<Option<Fit>> {
         let look = |client| async move {
             let found = layout::existing(&client, table).await?;
             Ok((client, found))
         };
         let existing = self.database.run(look).await?;
-        let Some(existing) = existing else { return Ok(false) };
-        existing.warn_of_possible_rename(table, &layout::fit(&existing, table, mirror)?);
-        Ok(true)
+        let Some(existing) = existing else { return Ok(None) };
+        Ok(Some(existing.fit(table, mirror, terms, layout::DIALECT)?.fit))
+    }
+
+    async fn holds(&self, target: &TableName, mirror: &str) -> Result<bool> {
+        let look = |client| async move {
+            let ownership = owners::read(&client, target).await?;
+            Ok((client, ownership))
+        };
+        Ok(self.database.run(look).await?.owner.is_some_and(|owner| owner == mirror))
     }
 
     async fn open(
         &self,
         table: &Arc<TableSchema>,
-        _: &BTreeSet<String>,
+        terms: &Terms,
         writer: &Writer,
         found: &mut (dyn FnMut(Found) -> Result<()> + Send),
     ) -> Result<()> {
-        let extra = self.claim_and_prepare(table, writer).await?;
+        let extra = self.claim_and_prepare(table, terms, writer).await?;
         let mut batches = read::keys(&self.database, table).await?;
         while let Some(mut columns) = batches.try_next().await? {
             let versions = columns.pop().context("there is a version column")?;
@@ -151,7 +184,12 @@ impl Sink for Postgres {
     }
 
     /// A commit that finds the database restored closes every table. Those that were not part of it learn so here.
-    async fn upkeep(&self, table: TableId, _: Pace, _: &Writer) -> Upkept {
+    async fn upkeep(&self, table: TableId, _: Pace, writer: &Writer) -> Upkept {
+        if self.owners_seen_at.lock().expect("no panic").elapsed() >= LOOK_AT_OWNERS_EVERY {
+            *self.owners_seen_at.lock().expect("no panic") = Instant::now();
+            // Each commit looks for itself, and says so if it cannot.
+            timeout(LOOK_WITHIN, self.close_those_not_ours(&writer.mirror)).await.ok();
+        }
         self.tables.look_at(table, |_| Upkept::Settled).unwrap_or_else(|| Upkept::Stale(commit::restored()))
     }
 }

@@ -16,7 +16,7 @@ use crate::{
         images::{Images, select_list},
         quoted_table, sqlstate,
     },
-    model::{Column, Kind, RESCUED_COLUMN, TableSchema, VERSION_COLUMN},
+    model::{Column, ColumnNumber, Identity, Kind, RESCUED_COLUMN, TableSchema, VERSION_COLUMN},
     normalize::columns_of,
     platform::cpu,
     sink::Reader,
@@ -61,7 +61,7 @@ fn own_column(name: &str, kind: Kind) -> Column {
         name: name.into(),
         sink_name: name.into(),
         aliases: Vec::new(),
-        formerly: Vec::new(),
+        number: ColumnNumber::default(),
         sql_type: String::new(),
         kind,
     }
@@ -89,7 +89,13 @@ async fn select(
         let text = images.take()?;
         anyhow::Ok((!text.is_empty()).then_some((text, (client, rows, images))))
     });
-    let stored = Arc::new(TableSchema { columns, key: Vec::new(), left_out: Vec::new(), ..table.clone() });
+    let stored = Arc::new(TableSchema {
+        columns,
+        key: Vec::new(),
+        left_out: Vec::new(),
+        identity: Identity::default(),
+        ..table.clone()
+    });
     let typed = pages.map_ok(move |text| {
         let stored = stored.clone();
         cpu::spawn(move || columns_of(&stored, &text).map_err(anyhow::Error::msg))

@@ -6,14 +6,16 @@
 
 mod batches;
 mod healing;
+mod migrations;
 mod places;
+mod repairs;
 mod scans;
 mod tables;
 
 use std::sync::MutexGuard;
 
 pub use batches::{Committed, NewPiece, Receipts, Remembered, TableRecord};
-pub use scans::LoadPlan;
+pub use scans::{LoadPlan, ScanStart};
 
 use super::{Checkpoint, LaneId, Manifest, Reading, TableState, letters::LetterFile};
 use crate::model::{Start, Time, Version};
@@ -62,6 +64,9 @@ impl Change<'_> {
             // The positions were the only evidence of a gap, if there was one.
             if let Some(now) = scan_after {
                 state.load.want_full_scan(Version::at(now));
+            } else {
+                // Without a database no scan can stand in for the records, so they are read after all.
+                state.doubt = None;
             }
         }
         self.finish(request);

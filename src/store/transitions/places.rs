@@ -21,7 +21,13 @@ impl Change<'_> {
     }
 
     pub fn resume(mut self, request: String, tables: &[String]) {
-        self.0.paused.retain(|name| !tables.contains(name));
+        for name in tables {
+            // Whoever ends a pause of their own has not been shown the holds that came during it.
+            let was_asked_for = self.0.paused.remove(name);
+            let Some(state) = self.0.tables.get_mut(name).filter(|_| !was_asked_for) else { continue };
+            state.is_approved |= !std::mem::take(&mut state.holds).is_empty();
+            state.mistyped.clear();
+        }
         self.finish(request);
     }
 

@@ -1,10 +1,24 @@
 //! Scans that are wanted, begun and finished.
 
+use std::time::Duration;
+
 use super::Change;
 use crate::{
     model::{Advance, TableName, Time, Version},
-    store::{Scan, Wanted},
+    store::{Scan, TableState, Wanted},
 };
+
+/// Twice what DSQL allows itself.
+const LATEST_RECORD: Duration = Duration::from_secs(14 * 86_400);
+
+pub struct ScanStart {
+    pub version: Version,
+    /// The version is past a marker, and so past everything that was committed before the scan was wanted.
+    pub is_marked: bool,
+    pub sets_floor: bool,
+    /// The sink table has no rows.
+    pub is_first: bool,
+}
 
 /// What `backfill` wants done with a table.
 #[derive(PartialEq)]
@@ -25,7 +39,10 @@ impl Change<'_> {
     pub fn want_due_scan(mut self, name: &TableName, loads: bool, newest: Version) {
         let start =
             self.0.main.checkpoint.start.and_then(|start| start.time()).map_or(Version(0), Version::at);
-        let load = &mut self.table(name).load;
+        let TableState { load, doubt, .. } = self.table(name);
+        if doubt.is_some_and(|doubt| doubt.is_scan_due(newest)) && !load.is_busy() {
+            load.want_full_scan(Version::BEFORE_ALL);
+        }
         let again = load.again_after.filter(|after| newest > *after);
         let first = (loads && !load.loaded).then_some(start);
         if let Some(after) = again.or(first).filter(|_| !load.is_busy()) {
@@ -38,14 +55,8 @@ impl Change<'_> {
     }
 
     /// Does nothing if more is wanted by now, since that needs a newer version.
-    pub fn begin_scan(
-        mut self,
-        name: &TableName,
-        wanted: Wanted,
-        version: Version,
-        sets_floor: bool,
-        is_first: bool,
-    ) {
+    pub fn begin_scan(mut self, name: &TableName, wanted: Wanted, start: ScanStart) {
+        let ScanStart { version, is_marked, sets_floor, is_first } = start;
         let state = self.table(name);
         if state.load.wanted.take_if(|now| *now == wanted).is_none() {
             return;
@@ -53,6 +64,14 @@ impl Change<'_> {
         if wanted.from.is_none() {
             state.floor = state.floor.max(sets_floor.then_some(version));
             state.load.again_after = (version <= wanted.after).then_some(wanted.after);
+            if let Some(doubt) = &mut state.doubt {
+                // No record is that late, so this stream is not dated by the database's clock.
+                let is_unrelated = doubt.scanned_at.is_some() && version < doubt.until.minus(LATEST_RECORD);
+                if is_marked || is_unrelated {
+                    doubt.until = doubt.until.min(version);
+                }
+                doubt.scanned_at = Some(version);
+            }
         }
         state.load.running = Some(Scan { version, from: wanted.from, is_first, cursor: None, rows: 0 });
     }
@@ -61,6 +80,9 @@ impl Change<'_> {
         for name in tables {
             let state = self.table(name);
             let refusal = state.refusal_to_pass_over(name);
+            if *plan != LoadPlan::Full && refusal.is_none() {
+                state.doubt.take_if(|doubt| doubt.scanned_at.is_none());
+            }
             let load = &mut state.load;
             match (plan, refusal) {
                 // A full scan that has begun is resumed.

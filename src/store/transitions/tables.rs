@@ -4,19 +4,16 @@ use std::collections::BTreeSet;
 
 use super::Change;
 use crate::{
-    model::{Digest, TableName, TableSchema, Version},
+    model::{Digest, TableName, TableSchema, Time, Version},
+    schema::{Tables, classify},
     store::{Load, TableState, ledger::LedgerFile},
 };
 
 impl Change<'_> {
-    /// Brings the stored tables into line with the `wanted` ones, of which `mirrored` are not refused.
-    pub fn match_tables<'s>(
-        mut self,
-        wanted: &BTreeSet<String>,
-        mirrored: impl IntoIterator<Item = &'s TableSchema>,
-        can_scan: bool,
-    ) {
-        for table in mirrored {
+    /// Brings the stored tables into line with those that are wanted.
+    pub fn match_tables(mut self, tables: &Tables, can_scan: bool, now: Time) {
+        let wanted: BTreeSet<_> = tables.wanted().map(ToString::to_string).collect();
+        for table in &tables.mirrored {
             let target = table.target.to_string();
             let is_former =
                 |(name, state): &(&String, &TableState)| state.target == target && !wanted.contains(*name);
@@ -30,6 +27,8 @@ impl Change<'_> {
         }
         self.0.paused.retain(|name| wanted.contains(name));
         self.leave_places(|name| !wanted.contains(name));
+        self.0.unmirrored = self.0.unmirrored_under(tables);
+        self.follow_migrations(tables, now);
     }
 
     /// A renamed source table that keeps its target keeps its state.
@@ -55,23 +54,33 @@ impl Change<'_> {
     }
 
     /// The sink has accepted the table's target, where a table `exists` or not.
-    pub fn adopt_target(mut self, table: &TableSchema, exists: bool, can_scan: bool) {
+    pub fn note_target(mut self, table: &TableSchema, exists: bool, can_scan: bool) {
         if !self.0.is_incumbent(table) {
             self.warn_of_missed_changes(table, can_scan);
-            // Tombstones are facts about the source. The rest belonged to the old sink table.
+            // These are facts about the source, or what has been asked for. The rest belonged to the old sink table.
             let state = self.table(&table.name);
-            let TableState { ledger, horizon, .. } = std::mem::take(state);
+            let TableState { ledger, horizon, doubt, holds, is_approved, is_adopting, .. } =
+                std::mem::take(state);
             let target = table.target.to_string();
             *state = TableState {
                 target,
                 digests: vec![Digest::default()],
                 ledger,
                 horizon,
+                doubt,
+                holds,
+                is_approved,
+                is_adopting,
                 ..TableState::default()
             };
         }
+        let state = self.table(&table.name);
+        if state.is_adopting {
+            state.digests.clear();
+            state.columns.clear();
+            state.retired.clear();
+        }
         if !exists {
-            let state = self.table(&table.name);
             state.columns.clear();
             state.retired.clear();
             // The floor stood in for tombstones, so another must take its place.
@@ -92,14 +101,21 @@ impl Change<'_> {
     }
 
     /// Keeps what a sink table's own schema does not show: source types, and which columns went unwritten.
-    pub fn note_columns(mut self, table: &TableSchema, can_scan: bool) {
+    /// `fresh` are those that the sink adds or renames now, whatever had their names before.
+    pub fn note_columns(mut self, table: &TableSchema, fresh: &[String], can_scan: bool) {
         let state = self.table(&table.name);
+        for name in fresh {
+            state.columns.remove(name);
+            state.retired.remove(name);
+        }
         for column in &table.columns {
             let name = &column.sink_name;
-            state.columns.entry(name.clone()).or_insert(column.sql_type.clone());
-            if state.retired.contains(name) && can_scan {
+            let former_type = state.columns.insert(name.clone(), column.sql_type.clone());
+            let is_retyped = former_type.is_some_and(|former| classify(&former).0 != column.kind);
+            let is_back = state.retired.contains(name);
+            if (is_back || is_retyped) && can_scan {
                 state.load.want_full_scan(Version::BEFORE_ALL);
-            } else if state.retired.contains(name) {
+            } else if is_back {
                 tracing::warn!(
                     "column {name} of {} is back; rows that have not changed since it left still show its old values",
                     table.name
@@ -127,6 +143,8 @@ impl Change<'_> {
         let state = self.table(name);
         state.digests = vec![digest];
         state.damaged = false;
+        state.is_approved = false;
+        state.is_adopting = false;
     }
 
     pub fn replace_tombstones(mut self, name: impl ToString, old: &[LedgerFile], new: LedgerFile) {

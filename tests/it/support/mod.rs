@@ -1,5 +1,6 @@
 pub mod http;
 pub mod kinesis_stub;
+pub mod mirror;
 mod project;
 pub mod records;
 pub mod relay;
@@ -14,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use project::{Project, SCHEMA, json_lines};
+pub use project::{Project, SCHEMA, Worker, json_lines};
 
 /// Makes a module for each subject, with a test for each function, which takes the subject.
 macro_rules! on_each {

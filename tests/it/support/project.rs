@@ -254,9 +254,13 @@ impl Worker {
         );
     }
 
+    pub fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     #[track_caller]
     pub fn exit_status(&mut self) -> Option<i32> {
-        eventually("the worker exited", || self.child.try_wait().unwrap().is_some());
+        eventually("the worker exited", || self.has_exited());
         self.child.wait().unwrap().code()
     }
 

@@ -9,9 +9,10 @@ pub const MARKS: &str =
     "CREATE TABLE marks (id varchar(64) PRIMARY KEY, type varchar(32), data varchar(2048))";
 const CAPTURE: &str = "
     CREATE SCHEMA cdc; CREATE TABLE cdc.log (record text); CREATE SEQUENCE cdc.version START 1000;
+    CREATE FUNCTION cdc.version() RETURNS bigint LANGUAGE sql AS $$ SELECT nextval('cdc.version') $$;
     CREATE FUNCTION cdc.capture() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
         INSERT INTO cdc.log SELECT jsonb_build_object('op', CASE TG_OP WHEN 'DELETE' THEN 'd' ELSE 'u' END, 'before', OLD, 'after', NEW,
-            'source', jsonb_build_object('ts_ns', nextval('cdc.version'), 'schema', TG_TABLE_SCHEMA, 'table', TG_TABLE_NAME));
+            'source', jsonb_build_object('ts_ns', cdc.version(), 'schema', TG_TABLE_SCHEMA, 'table', TG_TABLE_NAME));
         RETURN NULL;
     END $$;";
 
@@ -43,6 +44,23 @@ impl Source {
         let url = source.database.0.replace(&service("POSTGRES"), &service("DSQL"));
         source.project.set(&format!("database.url = '{url}'"));
         source
+    }
+
+    /// Dates records by the database's clock, as DSQL does, and captures every table that is created from now on.
+    pub fn in_real_time(self) -> Self {
+        self.database.sql(
+            "DROP SEQUENCE cdc.version;
+             CREATE OR REPLACE FUNCTION cdc.version() RETURNS bigint LANGUAGE sql
+                 AS 'SELECT (extract(epoch FROM clock_timestamp()) * 1e9)::bigint';
+             CREATE FUNCTION cdc.follow() RETURNS event_trigger LANGUAGE plpgsql AS $$ DECLARE name text; BEGIN
+                 FOR name IN SELECT object_identity FROM pg_event_trigger_ddl_commands() WHERE command_tag = 'CREATE TABLE' LOOP
+                     EXECUTE format('CREATE TRIGGER cdc AFTER INSERT OR UPDATE OR DELETE ON %s
+                                     FOR EACH ROW EXECUTE FUNCTION cdc.capture()', name);
+                 END LOOP;
+             END $$;
+             CREATE EVENT TRIGGER cdc ON ddl_command_end WHEN TAG IN ('CREATE TABLE') EXECUTE FUNCTION cdc.follow()",
+        );
+        self
     }
 
     pub fn capture(&self, table: &str) {

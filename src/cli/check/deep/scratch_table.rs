@@ -1,6 +1,6 @@
 //! Takes a few made-up changes down the worker's own path into a sink.
 
-use std::{collections::BTreeSet, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
@@ -14,7 +14,7 @@ use crate::{
     },
     normalize::{Normalizer, flat},
     schema,
-    sink::{Cuts, Fence, Outcome, Pace, Sink, Upkept, Writer},
+    sink::{Cuts, Fence, Outcome, Pace, Sink, Terms, Upkept, Writer},
     state::{Budget, Merge, TableIndex, Thresholds},
 };
 
@@ -65,7 +65,8 @@ impl ScratchTable {
         let partition_by = partition_by.iter().map(|&text| text.into()).collect();
         let schema = Arc::new(TableSchema { partition_by, ..TableSchema::clone(&self.index.table) });
         let mut index = TableIndex::new(schema.clone(), &self.budget, self.index.ceiling);
-        sink.open(&schema, &BTreeSet::new(), &self.writer, &mut |found| Ok(index.load_found(found)?)).await?;
+        sink.open(&schema, &Terms::default(), &self.writer, &mut |found| Ok(index.load_found(found)?))
+            .await?;
         index.finish_loading()?;
         ensure!(index.digest == self.index.digest, "it does not hold the keys that were committed");
         self.index = index;

@@ -1,0 +1,136 @@
+//! What the manifest holds for each table. Changing a stored type needs a new format or a default.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Not,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::ledger::LedgerFile;
+use crate::model::{Digest, Time, Version};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TableState {
+    pub target: String,
+    /// Every column that it has had, by its name in the sink, with its source type.
+    #[serde(default)]
+    pub columns: BTreeMap<String, String>,
+    /// Those that are not being written now.
+    #[serde(default)]
+    pub retired: BTreeSet<String>,
+    /// What the sink table may hold: one, or two while a batch is in flight.
+    pub digests: Vec<Digest>,
+    /// A mismatch was reported, so `checkpoint reset` accepts the table as it is.
+    pub damaged: bool,
+    pub floor: Option<Version>,
+    pub horizon: Option<Version>,
+    pub ledger: Vec<LedgerFile>,
+    pub load: Load,
+    /// When the last scheduled `verify` ended, or the first was scheduled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verified_at: Option<Time>,
+    /// How many wrong rows it found that no scan has mended since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub differences: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub doubt: Option<Doubt>,
+    /// Why it is not opened until `resume`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub holds: Vec<String>,
+    /// `resume` has lifted them, so the next opening may discard data.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_approved: bool,
+    /// The next opening takes the sink table from whoever owns it.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_adopting: bool,
+    /// Columns that have had values of another type than the schema's, which were rescued.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub mistyped: BTreeSet<String>,
+}
+
+/// Records up to some time cannot be read by their names, since nobody knows when a migration took place.
+/// They are dropped, and a scan stands in for them.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Doubt {
+    pub until: Version,
+    /// The version of the last full scan that has begun since.
+    pub scanned_at: Option<Version>,
+}
+
+impl Doubt {
+    /// A scan covers only the records up to its version. On a quiet stream that is below `until`, so more may come.
+    pub fn is_scan_due(self, newest: Version) -> bool {
+        self.scanned_at.is_none_or(|scanned_at| scanned_at < self.until.min(newest))
+    }
+}
+
+impl TableState {
+    /// Whether the sink table may rightly have this digest.
+    pub fn expects(&self, digest: Digest) -> bool {
+        self.digests.is_empty() || self.digests.contains(&digest)
+    }
+
+    /// The stream's changes up to here are dropped.
+    pub fn drops_until(&self) -> Option<Version> {
+        self.floor.max(self.doubt.map(|doubt| doubt.until))
+    }
+
+    /// Why `backfill --skip` or `--from` cannot be used on this table now.
+    pub fn refusal_to_pass_over(&self, name: &str) -> Option<String> {
+        let has_begun = match &self.load.running {
+            _ if self.load.loaded && self.doubt.is_some_and(|doubt| doubt.scanned_at.is_none()) => true,
+            Some(scan) => scan.from.is_none(),
+            None => self.floor.is_some() && !self.load.loaded,
+        };
+        has_begun.then(|| {
+            format!(
+                "a full scan of {name} has begun and has already dropped older changes, so it must finish: \
+                 run `dsql-mirror backfill {name}`"
+            )
+        })
+    }
+}
+
+/// Where a table stands with reading the database.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Load {
+    pub loaded: bool,
+    pub wanted: Option<Wanted>,
+    pub running: Option<Scan>,
+    /// The last scan's version was not past this; scan again once the stream is.
+    pub again_after: Option<Version>,
+    pub lookback_cursor: Option<String>,
+}
+
+impl Load {
+    pub fn is_busy(&self) -> bool {
+        self.wanted.is_some() || self.running.is_some()
+    }
+
+    /// Asks for a full scan at a version past `after`, in place of any other.
+    pub(super) fn want_full_scan(&mut self, after: Version) {
+        let earlier = self.wanted.as_ref().map(|wanted| wanted.after).max(self.again_after);
+        let after = after.max(earlier.unwrap_or(after));
+        self.wanted = Some(Wanted { after, from: None });
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wanted {
+    /// Changes up to here may have been missed.
+    pub after: Version,
+    /// The first key of a partial scan.
+    pub from: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Scan {
+    pub version: Version,
+    pub from: Option<Vec<String>>,
+    /// The sink table had no rows when the scan began.
+    pub is_first: bool,
+    /// The last key committed.
+    pub cursor: Option<Vec<String>>,
+    pub rows: u64,
+}
