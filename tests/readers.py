@@ -114,7 +114,9 @@ def serve() -> None:
         properties, name = json.loads(line)
         table = load_catalog("default", **properties).load_table(name)
         found = as_json(db.from_arrow(table.scan().to_arrow()))
-        assert as_json(db.sql(f"FROM iceberg_scan('{table.metadata_location}')")) == found, "the readers disagree"
+        assert as_json(db.sql(f"FROM iceberg_scan('{table.metadata_location}')")) == found, (
+            "the readers disagree"
+        )
         files = Path(table.location().removeprefix("file://")).rglob("*.parquet")
         ever = [str(pq.read_table(file).to_pylist()) for file in files]
         print(json.dumps({"rows": [json.loads(row) for row in found], "ever": ever}), flush=True)
