@@ -16,11 +16,11 @@ pub enum Verb {
 
 pub async fn run(Verb::Repair: Verb, parts: Parts) -> Result<()> {
     let store = parts.store().await?;
-    let passed_over = store.pass_over_damaged_manifests().await?;
+    let passed_over = store.pass_over_damaged_manifests(parts.database.is_some()).await?;
     if passed_over > 0 {
+        let tables = if parts.database.is_some() { "scanned" } else { "taken as they are" };
         print(format!(
-            "Went back past {passed_over} damaged manifests. What came after is read again, and the sink's tables are \
-             taken as they are."
+            "Went back past {passed_over} damaged manifests. What came after is read again, and the tables are {tables}."
         ))?;
     }
     let damaged = store.damaged_files(&store.manifest().await?.unwrap_or_default()).await?;

@@ -14,12 +14,18 @@ pub fn propose(
     config: &Config,
 ) -> Result<Catalog, String> {
     let mirrored: Vec<_> = present.tables.iter().filter(|table| mirrored.contains(&&table.name)).collect();
-    let mut start = None;
+    // An old migration may have ended in the shape that it began with. Only the numbers tell those two apart.
+    let mut same_shapes = None;
+    let mut same_numbers = None;
     let end = ddl::play(text, |script| {
-        if start.is_none() && mirrored.iter().all(|table| script.has(table)) {
-            start = Some(script.tables());
+        if same_numbers.is_none() && mirrored.iter().all(|table| script.has(table)) {
+            same_shapes.get_or_insert_with(|| script.tables());
+            let is_numbered_alike =
+                |table: &&SourceTable| script.last_number(&table.name) == Some(table.last_number);
+            same_numbers = mirrored.iter().all(is_numbered_alike).then(|| script.tables());
         }
     })?;
+    let start = same_numbers.or(same_shapes);
     let mut last_oid = present.tables.iter().map(|table| table.oid).max().unwrap_or(0);
     let mut tables = Vec::new();
     for table in end.tables {

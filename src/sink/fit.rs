@@ -211,6 +211,7 @@ impl Fitting<'_> {
                 self.discard(format!("has column {name} as {stored}, and the schema now makes it {wanted}"))?;
                 self.plan.places[place] = None;
                 self.plan.dropped.push(at);
+                self.plan.merged.retain(|&(_, into)| into != at);
             }
         }
         Ok(())
@@ -288,7 +289,10 @@ impl Fitting<'_> {
         let added = placed().find(|(_, at)| at.is_none());
         let possible_rename =
             gone.zip(added).map(|(&at, (column, _))| (self.name(at).into(), column.name.clone()));
-        self.plan.fit.needs_scan |= possible_rename.is_some();
+        // Every column that is written is recorded, so any other holds values from long ago.
+        let is_revived = self.existing.provenance.table == table.identity.id
+            && placed().any(|(_, at)| at.is_some_and(|at| self.source_of(at).is_none()));
+        self.plan.fit.needs_scan |= possible_rename.is_some() || is_revived;
         self.plan.fit.possible_rename = possible_rename;
         self.plan.fit.fresh = fresh;
         self.plan.provenance = provenance;

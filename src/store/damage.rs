@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Manifest, Store, decode, ledger, letters, manifest_path, positions};
-use crate::model::{ChunkId, Stop};
+use crate::model::{ChunkId, Stop, Version};
 
 const READS_AT_ONCE: usize = 8;
 
@@ -94,7 +94,7 @@ impl Store {
 
     /// If the newest manifest is damaged, puts a copy of the last sound one after it. That fences any writer.
     /// Returns how many were passed over.
-    pub async fn pass_over_damaged_manifests(&self) -> Result<u64> {
+    pub async fn pass_over_damaged_manifests(&self, can_scan: bool) -> Result<u64> {
         let numbers = self.manifest_numbers().await?;
         for (&number, passed) in numbers.iter().rev().zip(0..) {
             let Some(bytes) = self.get(&manifest_path(number)).await? else { continue };
@@ -103,7 +103,7 @@ impl Store {
                 other => other?,
             };
             if passed > 0 {
-                manifest.stand_in_for(numbers[numbers.len() - 1]);
+                manifest.stand_in_for(numbers[numbers.len() - 1], can_scan);
                 let is_new = self
                     .create(&manifest_path(manifest.number), serde_json::to_vec(&manifest)?.into())
                     .await?;
@@ -123,10 +123,15 @@ impl Store {
 }
 
 impl Manifest {
-    fn stand_in_for(&mut self, highest: u64) {
+    fn stand_in_for(&mut self, highest: u64, can_scan: bool) {
         // Each of the lost ones may have been a new holder's, and may have let a commit go ahead.
         self.epoch.0 += highest - self.number;
-        self.tables.values_mut().for_each(|table| table.digests.clear());
+        for table in self.tables.values_mut() {
+            table.digests.clear();
+            if can_scan {
+                table.load.want_full_scan(Version::BEFORE_ALL);
+            }
+        }
         self.number = highest + 1;
         self.writer = "repair".into();
         self.released = true;

@@ -353,3 +353,20 @@ fn a_scratch_table_that_came_and_went_sets_off_no_scan_of_tables_that_it_is_unli
     assert!(log.contains("no table of this name") && !log.contains("scanning"), "{log}");
     mirror.assert_exact("public.t");
 }
+
+#[test]
+fn check_takes_no_deployed_migration_for_a_new_one() {
+    let history = format!("{TABLE}; ALTER TABLE t DROP b; ALTER TABLE t ADD b int");
+    let mirror = Mirror::new(Sink::Sqlite, &history, "schema.on_change = 'pause'");
+    mirror.project().write("next.sql", &history);
+    assert_eq!(mirror.project().exits(0, "check --schema next.sql"), "public.t: no change\n");
+}
+
+#[test]
+fn a_table_that_is_given_a_departed_ones_target_is_scanned() {
+    let mirror = mirrored(Sink::Postgres, "");
+    mirror.migrate("CREATE TABLE u (LIKE t INCLUDING ALL); INSERT INTO u VALUES (7, 70, 700)");
+    mirror.project().set("table.u.target = 'public.t'");
+    mirror.migrate("DROP TABLE t");
+    mirror.compare("public.u", &mirror.rows("public.t"), &[]).unwrap();
+}

@@ -184,3 +184,27 @@ fn a_comment_on_a_sink_table_is_harmless() {
         json!([[[1, 10], [2, 10]], "ours"])
     );
 }
+
+#[test]
+fn a_new_column_gets_no_values_from_a_dead_one_that_only_the_former_owner_knew() {
+    let mirror = Mirror::new(Sink::Postgres, SETUP, "");
+    mirror.project().run();
+    mirror.migrate("DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)");
+    fs::remove_dir_all(mirror.project().path("state")).unwrap();
+    mirror.project().exits(0, "adopt t u");
+    mirror.migrate("ALTER TABLE t ADD note text");
+    mirror.assert_exact("public.t");
+}
+
+#[test]
+fn going_back_past_a_damaged_manifest_accepts_no_edited_table() {
+    let mirror = Mirror::new(Sink::Postgres, SETUP, "");
+    let project = mirror.project();
+    project.run();
+    project.run();
+    fs::write(newest_file(project, "state", ".json"), "{").unwrap();
+    mirror.copy.as_ref().unwrap().sql("DELETE FROM t WHERE id = 1");
+    project.exits(0, "state repair");
+    project.run();
+    mirror.assert_exact("public.t");
+}

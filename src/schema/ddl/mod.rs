@@ -14,7 +14,7 @@ use sqlparser::tokenizer::Token;
 use statements::{Tokens, clauses, eat, find, lone, name, starts_with, until};
 
 use super::{Catalog, CatalogOrigin, SourceTable};
-use crate::model::{KeySeed, TableName};
+use crate::model::{ColumnNumber, KeySeed, TableName};
 
 const TEMPORARY: &str = "pg_temp";
 const SHAPING: [&str; 6] =
@@ -62,6 +62,10 @@ impl Script {
             ours.eq(table.columns.iter().map(|column| (&column.name, &column.sql_type)))
                 && shape.key == table.key
         })
+    }
+
+    pub fn last_number(&self, table: &TableName) -> Option<ColumnNumber> {
+        self.tables.get(table).map(|shape| shape.last_number)
     }
 
     /// Spacing, comments and the case of keywords make no difference to the hash.

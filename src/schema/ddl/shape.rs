@@ -11,7 +11,7 @@ pub struct Shape {
     pub columns: Vec<SourceColumn>,
     pub key: Vec<String>,
     pub key_name: String,
-    last_number: ColumnNumber,
+    pub last_number: ColumnNumber,
     namings: Vec<(String, ColumnNumber)>,
 }
 

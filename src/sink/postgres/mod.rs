@@ -109,7 +109,8 @@ impl Postgres {
         self.database.run(work).await
     }
 
-    async fn close_those_not_ours(&self, mirror: &str) -> Result<()> {
+    /// Closes the tables that are no longer ours, and forgets those that are dropped.
+    async fn look_at_owners(&self, mirror: &str) -> Result<()> {
         let open = self.tables.all();
         let targets = &open.iter().map(|target| &target.table.target).collect::<Vec<_>>();
         let look = |client| async move {
@@ -117,7 +118,7 @@ impl Postgres {
             Ok((client, lost))
         };
         self.database.run(look).await?.into_iter().for_each(|at| self.close(open[at].table.id));
-        Ok(())
+        self.database.query(owners::FORGET_DROPPED, &[]).await.map(drop)
     }
 }
 
@@ -188,7 +189,7 @@ impl Sink for Postgres {
         if self.owners_seen_at.lock().expect("no panic").elapsed() >= LOOK_AT_OWNERS_EVERY {
             *self.owners_seen_at.lock().expect("no panic") = Instant::now();
             // Each commit looks for itself, and says so if it cannot.
-            timeout(LOOK_WITHIN, self.close_those_not_ours(&writer.mirror)).await.ok();
+            timeout(LOOK_WITHIN, self.look_at_owners(&writer.mirror)).await.ok();
         }
         self.tables.look_at(table, |_| Upkept::Settled).unwrap_or_else(|| Upkept::Stale(commit::restored()))
     }

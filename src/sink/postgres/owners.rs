@@ -1,5 +1,5 @@
 //! `dsql_mirror.tables`: whose each sink table is, and which source columns it holds. A row names its table by
-//! `regclass`, so it follows a dump and a restore, and means nothing once the table is dropped.
+//! `regclass`, so it follows a dump and a restore.
 
 use anyhow::Result;
 use tokio_postgres::{GenericClient, Transaction};
@@ -16,6 +16,9 @@ const GRANTS_LIKE_CONTROL: &str = "
     SELECT format('GRANT %s ON dsql_mirror.tables TO %s', privilege_type,
                   CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
     FROM pg_class, aclexplode(relacl) WHERE oid = 'dsql_mirror.control'::regclass";
+/// A dump has such a row's oid as a number, which may be another table's after a restore.
+pub const FORGET_DROPPED: &str =
+    "DELETE FROM dsql_mirror.tables t WHERE NOT EXISTS (SELECT FROM pg_class c WHERE c.oid = t.target)";
 /// Format 1 kept the owner in the table's comment, after this.
 const IN_COMMENT: &str = "dsql-mirror ";
 

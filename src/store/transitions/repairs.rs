@@ -32,6 +32,8 @@ impl Change<'_> {
                     for reading in self.readings() {
                         reading.checkpoint.older_positions.take_if(|name| name == file);
                     }
+                    // They were the only evidence of a gap, if there was one.
+                    wronged.extend(self.0.tables.keys().cloned());
                 }
             }
         }

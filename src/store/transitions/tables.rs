@@ -39,6 +39,11 @@ impl Change<'_> {
             // It went to another target meanwhile. Its deletes from then still count.
             state.ledger.extend(detour.ledger);
             state.horizon = state.horizon.max(detour.horizon);
+            state.holds.extend(detour.holds);
+            state.doubt = detour.doubt.or(state.doubt);
+            if can_scan {
+                state.load.want_full_scan(Version::BEFORE_ALL);
+            }
             self.warn_of_missed_changes(table, can_scan);
         }
         self.0.tables.insert(name.clone(), state);
