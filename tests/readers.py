@@ -3,7 +3,7 @@
     readers.py rows CATALOG TABLE      rows as JSON lines, if PyIceberg and DuckDB agree on them
     readers.py facts CATALOG TABLE     the table's metadata and files, as one JSON object
     readers.py history CATALOG TABLE   each snapshot's summary and rows, one a line
-    readers.py ACTION CATALOG TABLE    rewrite, expire, roll_back, drop, append, forbid_gc or create
+    readers.py ACTION CATALOG TABLE    rewrite, expire, tag, roll_back, drop, append, forbid_gc or create
     readers.py sql STATEMENTS          DuckDB's result as JSON lines
     readers.py serve                   for each line [CATALOG, TABLE]: its rows, and all that its local files hold
 
@@ -99,6 +99,8 @@ def change(action: str, catalog: Catalog, name: tuple[str, ...]) -> None:
     elif action == "expire":
         old = [snapshot.snapshot_id for snapshot in table.snapshots() if snapshot != table.current_snapshot()]
         table.maintenance.expire_snapshots().by_ids(old).commit()
+    elif action == "tag":
+        table.manage_snapshots().create_tag(table.metadata.current_snapshot_id or 0, "kept").commit()
     elif action == "roll_back":
         first = min(table.snapshots(), key=lambda snapshot: int(snapshot.sequence_number or 0))
         table.manage_snapshots().rollback_to_snapshot(first.snapshot_id).commit()

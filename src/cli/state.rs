@@ -39,9 +39,10 @@ pub async fn run(Verb::Repair: Verb, parts: Parts) -> Result<()> {
 
 fn cost(content: &Content) -> String {
     match content {
-        Content::Tombstones { table, file } => format!(
-            "{} deleted keys of {table} are forgotten, so an older change for a key that has no row becomes a dead letter",
-            file.entries
+        Content::Tombstones { tables, file } => format!(
+            "{} deleted keys of {} are forgotten, so an older change for a key that has no row becomes a dead letter",
+            file.entries,
+            if let [table] = &tables[..] { table } else { "several tables" }
         ),
         Content::Letters(file) => format!("{} dead letters are lost", file.count),
         Content::Piece { .. } => "A chunked record is lost".into(),

@@ -52,7 +52,7 @@ impl Limits {
         self.share(FETCH)
     }
 
-    /// For changes that wait for the rest of their transactions.
+    /// For changes that wait for the rest of their transactions, or for their table's interval.
     pub fn held_bytes(&self) -> usize {
         self.share(HELD)
     }

@@ -164,6 +164,8 @@ pub struct TableConfig {
     /// Old name to new.
     pub renamed: BTreeMap<String, String>,
     pub lookback: Option<Lookback>,
+    /// It commits no more often than this.
+    pub interval: Option<Duration>,
 }
 
 impl TableConfig {
@@ -200,6 +202,8 @@ pub struct IcebergConfig {
     pub catalog: CatalogConfig,
     pub keep_snapshots: Duration,
     pub purge_deleted_after: Duration,
+    /// A table of up to this many bytes is rewritten whole, in place of getting delete files.
+    pub rewrite_below: usize,
     pub role_arn: Option<String>,
 }
 

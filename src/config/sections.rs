@@ -21,6 +21,8 @@ use crate::{
 };
 
 const DAY: Duration = Duration::from_secs(86_400);
+/// Well within the day for which Kinesis keeps records.
+const LONGEST_TABLE_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 
 pub fn read(document: toml::Table, folder: &Path) -> Result<Config, String> {
     let problems = RefCell::default();
@@ -36,6 +38,8 @@ fn config(mut root: Section, folder: &Path) -> Config {
     let mut shape = root.section("schema");
     let sink = sink(&mut to, folder);
     let (source, commit) = (source(&mut from, folder), commit(root.section("commit"), &sink));
+    let tables = tables(root.section("table"));
+    let holds = commit.whole_transactions || tables.values().any(|table| table.interval.is_some());
     let config = Config {
         start: from.parsed("start", str::parse).unwrap_or(Start::Earliest),
         upstream: upstream(&mut from),
@@ -43,11 +47,11 @@ fn config(mut root: Section, folder: &Path) -> Config {
         pauses_before_discarding: shape.choice("on_change", &["follow", "pause"]) == "pause",
         database: database(root.section("database")),
         filter: filter(root.section("tables")),
-        tables: tables(root.section("table")),
+        tables,
         state: location(&mut state, "url", "state", folder),
         kms_keys: KmsKeys { source: kms_key(&mut from), state: kms_key(&mut state), sink: kms_key(&mut to) },
         keep_tombstones: state.duration("keep_tombstones").unwrap_or(14 * DAY),
-        limits: limits(root.section("limits"), folder, &source, &commit),
+        limits: limits(root.section("limits"), folder, &source, holds),
         source,
         commit,
         sink,
@@ -60,6 +64,11 @@ fn config(mut root: Section, folder: &Path) -> Config {
         let key = |setting: &str| format!("table.{:?}.{setting}", name.to_string());
         if table.lookback.is_some() && config.database.is_none() {
             root.problem(&key("lookback"), "needs a [database] to read");
+        }
+        if table.interval.is_some() && config.commit.whole_transactions {
+            let why =
+                "cannot be used with commit.consistency = \"transaction\", which moves all tables together";
+            root.problem(&key("interval"), why);
         }
         if !table.partition_by.is_empty() && !matches!(config.sink, SinkConfig::Iceberg(_)) {
             root.problem(&key("partition_by"), "applies only to an Iceberg sink");
@@ -156,7 +165,12 @@ fn table(section: &mut Section) -> TableConfig {
         exclude_columns: section.list("exclude_columns"),
         renamed: section.section("renamed").pairs().into_iter().collect(),
         lookback: lookback(section.section("lookback")),
+        interval: section.duration("interval"),
     };
+    if table.interval.is_some_and(|interval| interval > LONGEST_TABLE_INTERVAL) {
+        section
+            .problem("interval", "must be at most 6h, since a restart reads that much of the stream again");
+    }
     if table.include_columns.is_some() && table.exclude_columns.is_some() {
         section.problem("include_columns", "give either this or exclude_columns");
     }
@@ -190,11 +204,17 @@ fn sink(section: &mut Section, folder: &Path) -> SinkConfig {
                 catalog: catalog::read(section, folder),
                 keep_snapshots: section.duration("keep_snapshots").unwrap_or(DAY / 24),
                 purge_deleted_after: section.duration("purge_deleted_after").unwrap_or(7 * DAY),
+                rewrite_below: section.parsed("rewrite_below", small_size).unwrap_or(512 << 10),
                 role_arn: section.text("role_arn"),
             };
             SinkConfig::Iceberg(config)
         }
     }
+}
+
+fn small_size(text: &str) -> Result<usize, &'static str> {
+    let size = text.parse::<bytesize::ByteSize>().ok().filter(|size| size.0 <= 4 << 20);
+    size.map(|size| size.0 as usize).ok_or("expected a size of at most 4MiB, as \"512KiB\", or 0")
 }
 
 fn commit(mut section: Section, sink: &SinkConfig) -> CommitConfig {
@@ -216,7 +236,7 @@ fn commit(mut section: Section, sink: &SinkConfig) -> CommitConfig {
     }
 }
 
-fn limits(mut section: Section, folder: &Path, source: &SourceConfig, commit: &CommitConfig) -> Limits {
+fn limits(mut section: Section, folder: &Path, source: &SourceConfig, holds: bool) -> Limits {
     let size = |text: &str| match text.parse::<bytesize::ByteSize>() {
         Ok(size) if size.0 >= 64_000_000 => Ok(size.0 as usize),
         _ => Err("expected a size of at least 64MiB, as \"512MiB\""),
@@ -226,7 +246,7 @@ fn limits(mut section: Section, folder: &Path, source: &SourceConfig, commit: &C
         dead_letters: section.count("dead_letters").unwrap_or(100_000),
         spill_folder: section.text("spill_folder").map_or_else(std::env::temp_dir, |path| folder.join(path)),
         fetches: matches!(source, SourceConfig::Kinesis(_)),
-        holds: commit.whole_transactions,
+        holds,
     }
 }
 

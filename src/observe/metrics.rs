@@ -1,5 +1,5 @@
-//! Prometheus metrics. Their names are a public interface. Labels are outcomes, tables and open
-//! shards, so their number is bounded.
+//! Prometheus metrics. Their names are a public interface. Labels are outcomes, kinds of request, tables
+//! and open shards, so their number is bounded.
 
 use prometheus::{
     Gauge, GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
@@ -7,7 +7,7 @@ use prometheus::{
 };
 
 use super::{Role, Status, TableCondition};
-use crate::model::Counts;
+use crate::{model::Counts, platform::bill};
 
 pub struct Metrics {
     registry: Registry,
@@ -97,6 +97,7 @@ impl Metrics {
             memory_limit: gauge("memory_limit_bytes", "The setting limits.memory."),
             registry: registry.clone(),
         };
+        add(&registry, Ok(bill::REQUESTS.clone()));
         metrics.count(Counts::default());
         metrics
     }

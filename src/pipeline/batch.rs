@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::{
     model::{Advance, Changes, Counts, DeadLetter, Origin, TableId},
     normalize::{Mark, Misfits, Parsed, chunks::Piece},
-    store::Receipts,
+    store::{Ahead, Receipts},
 };
 
 const MAX_SMALL_PARTS: usize = 2048;
@@ -18,6 +18,8 @@ pub struct Batch {
     pub marks: Vec<Mark>,
     pub misfits: Misfits,
     pub receipts: Receipts,
+    /// Set if later receipts wait behind changes that are not due.
+    pub ahead: Option<Ahead>,
     /// Scans' progress.
     pub advances: Vec<(TableId, Advance)>,
     /// Tables that had records, and no schema to read them by.

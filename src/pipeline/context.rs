@@ -9,12 +9,16 @@ use crate::{
     config::Config,
     model::{Clock, Version},
     observe::{Board, turning::stalled_after},
+    platform::Gate,
     scan::SourceDatabase,
     sink::{Abilities, Sink, Writer},
     source::Source,
     state::Budget,
     store::Lease,
 };
+
+/// Of small tables. A large one counts for several.
+pub const OPENINGS_AT_ONCE: usize = 64;
 
 pub struct Context {
     pub config: Arc<Config>,
@@ -26,6 +30,8 @@ pub struct Context {
     pub writer: Writer,
     /// Memory for all indexes.
     pub budget: Arc<Budget>,
+    /// Memory for the tables that are being opened.
+    pub openings: Gate,
     pub clock: Clock,
     pub board: Arc<Board>,
     pub until: Until,
@@ -51,6 +57,7 @@ impl Context {
                 lease: lease.clone(),
             },
             budget: Budget::new(config.limits.index_bytes(), config.limits.spill_folder.clone()),
+            openings: Gate::new(OPENINGS_AT_ONCE),
             clock: clock.clone(),
             board: board.clone(),
             until: until.clone(),

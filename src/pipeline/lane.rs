@@ -14,7 +14,8 @@ use super::{
     intake::{Arrival, Intake, ParsedPage},
     parking::Parking,
     progress::Progress,
-    table::Table,
+    table::{Roster, Table},
+    waiting::Waiting,
 };
 use crate::{
     model::{Changes, Origin, Time, Version},
@@ -35,6 +36,7 @@ pub struct Lane {
     open: Batch,
     parking: Parking,
     hold: Option<Hold>,
+    waiting: Waiting,
     progress: Progress,
     /// Places whose tables it has taken back. Each stays in the manifest until what came with them is committed.
     closing: BTreeSet<PlaceId>,
@@ -66,6 +68,8 @@ impl Lane {
         }
         let hold =
             || Hold::new(&reading.checkpoint, config.commit.allowed_lateness, config.limits.held_bytes());
+        // Someone is waiting for a run that is meant to end, and for tables that are behind.
+        let keeps_intervals = id == LaneId::Main && context.until.is_service();
         Ok(Self {
             id,
             normalizer,
@@ -73,6 +77,7 @@ impl Lane {
             open: Batch::default(),
             parking: Parking::new(&reading),
             hold: config.commit.whole_transactions.then(hold),
+            waiting: if keeps_intervals { Waiting::new(config) } else { Waiting::default() },
             progress: Progress::new(reading.checkpoint.newest, clock.now()),
             closing: BTreeSet::new(),
             max_records,
@@ -98,6 +103,16 @@ impl Lane {
 
     pub fn hold(&self) -> Option<&Hold> {
         self.hold.as_ref()
+    }
+
+    /// When the oldest change that waits for its table's interval was sealed.
+    pub fn waiting_since(&self) -> Option<Time> {
+        self.waiting.since()
+    }
+
+    /// Its next batch takes every change that waits for its table's interval.
+    pub fn end_waiting(&mut self) {
+        self.waiting.end();
     }
 
     pub fn started_at(&self) -> Instant {
@@ -200,12 +215,20 @@ impl Lane {
 
     /// Step 1. Returns the batch, and the cut if only whole transactions are in it. Sets of pieces from before
     /// `expired` become dead letters. `is_last` also releases the transactions that are being held.
-    pub async fn seal(&mut self, expired: Option<Time>, is_last: bool) -> Result<(Batch, Option<Version>)> {
+    pub async fn seal(
+        &mut self,
+        roster: &Roster,
+        expired: Option<Time>,
+        is_last: bool,
+    ) -> Result<(Batch, Option<Version>)> {
         self.seal_at = Instant::now() + self.context.config.commit.interval;
         let mut batch = self.take_batch(expired, self.max_bytes).await?;
         let Context { clock, board, lease, .. } = &*self.context;
         board.metrics.rescued_values.inc_by(batch.rescued);
-        let Some(hold) = &mut self.hold else { return Ok((batch, None)) };
+        let Some(hold) = &mut self.hold else {
+            self.waiting.exchange(&mut batch, |id| roster.get(id).is_following(), clock.now());
+            return Ok((batch, None));
+        };
         let cut = hold.exchange(&mut batch, &self.progress, clock.now(), is_last);
         if let Some(cut) = cut.filter(|cut| cut.is_forced) {
             board.metrics.forced_releases.inc();
@@ -237,7 +260,8 @@ impl Lane {
 
     /// Changes the receipts of the sealed batch, and all that wait behind held changes.
     pub fn amend_receipts(&mut self, sealed: &mut Receipts, amend: impl FnMut(&mut Receipts)) {
-        self.hold.iter_mut().flat_map(Hold::receipts_mut).chain([sealed]).for_each(amend);
+        let held = self.hold.iter_mut().flat_map(Hold::receipts_mut);
+        held.chain(self.waiting.receipts_mut()).chain([sealed]).for_each(amend);
     }
 
     /// One of the place's tables has stopped again, so all of them go on from there.

@@ -25,6 +25,7 @@ mod schema_watch;
 mod session;
 mod stalls;
 mod table;
+mod waiting;
 
 use std::{sync::Arc, time::Duration};
 
@@ -164,19 +165,20 @@ impl Pipeline {
         let mut standby = Standby::new(self.store.clone(), self.candidate.clone(), self.clock.clone());
         let mut has_waited = false;
         loop {
-            let highest =
-                wait_out(&self.board, self.until.is_service(), || self.store.highest_manifest()).await?;
-            let manifest = standby.look(highest).await?.cloned();
-            if manifest.as_ref().is_some_and(|manifest| self.until.is_served(manifest)) {
+            let highest = wait_out(&self.board, self.until.is_service(), || standby.highest()).await?;
+            let manifest = standby.look(highest).await?;
+            if manifest.is_some_and(|manifest| self.until.is_served(manifest)) {
                 return Ok(None);
             }
-            let reported = manifest.as_ref().map(stored_status).unwrap_or_default();
+            let reported = manifest.map(stored_status).unwrap_or_default();
+            let servable =
+                manifest.map_or(Ok(()), |manifest| self.until.ensure_servable(manifest, &reported));
             if let Some(lease) = standby.try_take_over().await? {
                 tracing::info!(epoch = lease.manifest().epoch.0, "holding the lease");
                 self.board.post(|status| *status = reported);
                 return Ok(Some(lease));
             }
-            manifest.iter().try_for_each(|manifest| self.until.ensure_servable(manifest, &reported))?;
+            servable?;
             if !std::mem::replace(&mut has_waited, true) {
                 tracing::info!("another worker holds the lease; waiting");
             }

@@ -71,7 +71,9 @@ fn fill(status: &mut Status, manifest: &Manifest) {
         }
         let place = manifest.places.iter().find(|place| place.tables.contains(&table.name));
         let reading = place.map_or(&manifest.main, |place| &place.reading);
-        table.read_to = if place.is_some() { reading.unread_since() } else { totals.read_to };
+        let ahead = totals.ahead.as_ref().filter(|ahead| !ahead.except.contains(&table.name));
+        let of_main = ahead.map(|ahead| ahead.read_to).or(totals.read_to);
+        table.read_to = if place.is_some() { reading.unread_since() } else { of_main };
         table.cut_ts_ns = reading.checkpoint.cut.map(|cut| cut.0);
         if manifest.paused.contains(&table.name) {
             table.state = TableCondition::Paused;

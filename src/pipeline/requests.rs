@@ -70,6 +70,7 @@ async fn repair(context: &Context, roster: &mut Roster, request: String) -> Resu
         roster.iter().filter(|table| table.state().fault().is_some()).map(Table::id).collect();
     stopped.into_iter().for_each(|id| roster.get_mut(id).note(Event::Resume));
     lease.change().forget_files(request, &lost, context.can_scan(), context.clock.now());
+    context.board.set_trouble("ledger", None);
     super::report::store(context, roster).await
 }
 

@@ -34,6 +34,11 @@ use crate::{
 };
 
 const CHORES_EVERY: Duration = Duration::from_secs(1);
+/// Each look is a listing that is paid for.
+const REMOTE_REQUESTS_EVERY: Duration = Duration::from_secs(5);
+/// Steps of upkeep are begun for this long at a time, and none this close to a commit.
+const UPKEEP_SLICE: Duration = Duration::from_millis(25);
+const UPKEEP_CLEARANCE: Duration = Duration::from_millis(500);
 
 pub enum End {
     Finished,
@@ -54,6 +59,7 @@ pub struct Session<'r> {
     leftovers: Leftovers,
     housekeeping: Housekeeping,
     stalls: Stalls,
+    requests_at: Instant,
     /// Which input is asked first next time, so that none starves the others.
     turn: usize,
 }
@@ -87,6 +93,7 @@ impl<'r> Session<'r> {
             leftovers: Leftovers::new(),
             housekeeping: Housekeeping::new(),
             stalls: Stalls::new(),
+            requests_at: Instant::now(),
             turn: 0,
             roster,
             context: context.clone(),
@@ -133,7 +140,7 @@ impl<'r> Session<'r> {
             self.main.note_version(self.roster.newest());
             if Instant::now() >= chores_at && !stop.is_cancelled() {
                 if let Some(end) = self.chores().await? {
-                    self.commit().await?;
+                    self.commit_all().await?;
                     return Ok(end);
                 }
                 chores_at = Instant::now() + CHORES_EVERY;
@@ -153,7 +160,7 @@ impl<'r> Session<'r> {
                 () = self.roster.opening_ended() => drop(self.roster.tend().await?),
                 input = next_input(&mut self.main, &mut self.catch_up, &mut self.scans, self.turn) => {
                     if let Some(tables) = self.accept(input).await? {
-                        self.commit().await?;
+                        self.commit_all().await?;
                         return Ok(End::NewSchema(Box::new(tables)));
                     }
                 }
@@ -223,10 +230,16 @@ impl<'r> Session<'r> {
         Box::pin(self.commit_main(false)).await
     }
 
+    /// For the end of the session, when no table waits for its interval.
+    async fn commit_all(&mut self) -> Result<()> {
+        self.main.end_waiting();
+        self.commit().await
+    }
+
     /// `is_last` also releases the transactions that are being held.
     async fn commit_main(&mut self, is_last: bool) -> Result<()> {
         let context = &*self.context;
-        let expired = expired_before(context, self.main.progress());
+        let expired = expired_before(context, &self.main);
         let commit =
             Commit::seal(context, self.roster, &mut self.letters, &mut self.main, expired, is_last).await?;
         let aftermath = commit.finish().await?;
@@ -239,19 +252,18 @@ impl<'r> Session<'r> {
         if let Some(scans) = &mut self.scans {
             scans.stop_unless_following(self.roster);
         }
-        self.housekeeping.run(context, self.roster, expired_before(context, self.main.progress())).await?;
+        self.housekeeping.run(context, self.roster, expired_before(context, &self.main)).await?;
         self.keep_sink_up().await?;
         self.report();
         Ok(())
     }
 
-    /// Returns whether the sink has more to do.
-    async fn keep_sink_up(&mut self) -> Result<bool> {
+    async fn keep_sink_up(&mut self) -> Result<()> {
         let is_caught_up = self.main.progress().is_caught_up();
         let pace = |table: &Table| {
             Some(if is_caught_up && table.place().is_none() { Pace::Normal } else { Pace::Hurried })
         };
-        self.roster.keep_up(pace).await
+        self.roster.keep_up(pace, Some(Instant::now() + UPKEEP_SLICE)).await.map(drop)
     }
 
     async fn chores(&mut self) -> Result<Option<End>> {
@@ -279,7 +291,9 @@ impl<'r> Session<'r> {
         if self.main.has_whole_chunks() || is_awaited || has_removals {
             self.commit().await?;
         }
-        self.keep_sink_up().await?;
+        if Instant::now() + UPKEEP_CLEARANCE < self.main.seal_at() {
+            self.keep_sink_up().await?;
+        }
         self.report();
         self.stalls.look(&self.context, &self.main, self.catch_up.as_ref(), self.scans.as_ref());
         self.ensure_servable()?;
@@ -410,6 +424,12 @@ impl<'r> Session<'r> {
 
     async fn serve_requests(&mut self) -> Result<Option<End>> {
         let context = self.context.clone();
+        if Instant::now() < self.requests_at {
+            return Ok(None);
+        }
+        if context.lease.store.is_remote() {
+            self.requests_at = Instant::now() + REMOTE_REQUESTS_EVERY;
+        }
         for (name, request) in requests::open(&context).await? {
             match request {
                 Request::Reset(_) | Request::Adopt { .. } | Request::Repair => return Ok(Some(End::Restart)),
@@ -461,7 +481,7 @@ impl<'r> Session<'r> {
         if plan == LoadPlan::Full {
             // It may be a repair, of something that another writer has only just done.
             self.roster
-                .keep_up(|table| tables.contains(&table.name().to_string()).then_some(Pace::Thorough))
+                .keep_up(|table| tables.contains(&table.name().to_string()).then_some(Pace::Thorough), None)
                 .await?;
         }
         self.context.lease.change().plan_loads(request, &tables, &plan);
@@ -507,13 +527,15 @@ impl<'r> Session<'r> {
     }
 
     async fn drain(&mut self) -> Result<()> {
-        self.commit().await?;
+        self.commit_all().await?;
         while self.main.has_whole_chunks() {
             self.commit().await?;
         }
         if self.is_draining_the_stream() {
             self.commit_main(true).await?;
-            while self.roster.keep_up(|_| Some(Pace::Normal)).await? && self.is_draining_the_stream() {
+            let expired = expired_before(&self.context, &self.main);
+            self.housekeeping.settle(&self.context, self.roster, expired).await?;
+            while self.roster.keep_up(|_| Some(Pace::Normal), None).await? && self.is_draining_the_stream() {
                 sleep(Duration::from_millis(5)).await;
             }
         }

@@ -2,16 +2,19 @@
 
 pub mod allocator;
 pub mod aws;
+pub mod bill;
 pub mod cpu;
+mod gate;
 pub mod objects;
 pub mod open_files;
 mod pulse;
 pub mod renewing;
-mod s3_errors;
+mod s3_client;
 
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+pub use gate::{Gate, Turn};
 pub use pulse::Pulse;
 
 /// Delays between attempts: 100 ms, doubling to 5 s, without end.

@@ -12,7 +12,7 @@ use object_store::{
     prefix::PrefixStore,
 };
 
-use super::{aws::Aws, s3_errors};
+use super::{aws::Aws, s3_client};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Location {
@@ -25,12 +25,14 @@ pub enum Location {
 }
 
 impl Location {
-    pub async fn open(&self, aws: &Aws) -> Result<Arc<dyn ObjectStore>> {
+    /// Requests to S3 are counted under `service`.
+    pub async fn open(&self, aws: &Aws, service: &'static str) -> Result<Arc<dyn ObjectStore>> {
         Ok(match self {
             Self::Folder(path) => Arc::new(PrefixStore::new(local(), Path::from_absolute_path(path)?)),
-            Self::S3 { bucket, prefix } => {
-                Arc::new(PrefixStore::new(bucket_from(aws, bucket).await?.build()?, Path::parse(prefix)?))
-            }
+            Self::S3 { bucket, prefix } => Arc::new(PrefixStore::new(
+                bucket_from(aws, bucket, service).await?.build()?,
+                Path::parse(prefix)?,
+            )),
         })
     }
 }
@@ -49,10 +51,10 @@ pub fn local() -> LocalFileSystem {
     LocalFileSystem::new().with_fsync(true)
 }
 
-pub fn bucket(name: &str, region: &str, endpoint: Option<&str>) -> AmazonS3Builder {
+pub fn bucket(name: &str, region: &str, endpoint: Option<&str>, service: &'static str) -> AmazonS3Builder {
     let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(30), ..Default::default() };
     let builder = AmazonS3Builder::new().with_bucket_name(name).with_region(region).with_retry(retry);
-    let builder = builder.with_http_connector(s3_errors::Connector);
+    let builder = builder.with_http_connector(s3_client::Connector(service));
     let from_environment =
         std::env::var("AWS_ENDPOINT_URL_S3").or_else(|_| std::env::var("AWS_ENDPOINT_URL"));
     match endpoint.or(from_environment.as_deref().ok()) {
@@ -61,9 +63,9 @@ pub fn bucket(name: &str, region: &str, endpoint: Option<&str>) -> AmazonS3Build
     }
 }
 
-pub async fn bucket_from(aws: &Aws, name: &str) -> Result<AmazonS3Builder> {
+async fn bucket_from(aws: &Aws, name: &str, service: &'static str) -> Result<AmazonS3Builder> {
     let config = aws.config().await?;
-    let builder = bucket(name, &aws.region().await?, config.endpoint_url());
+    let builder = bucket(name, &aws.region().await?, config.endpoint_url(), service);
     Ok(builder.with_credentials(Arc::new(aws.clone())))
 }
 

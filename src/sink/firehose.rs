@@ -22,6 +22,7 @@ use crate::{
     config::{FirehoseConfig, FirehoseMode},
     model::{Changes, Key, Stop, TableId, TableSchema, Version},
     normalize::flat::Flat,
+    platform::bill::SdkCalls,
     platform::{
         aws::{Aws, Call, explain},
         backoff,
@@ -54,7 +55,8 @@ pub struct Firehose {
 
 impl Firehose {
     pub async fn new(config: &FirehoseConfig, aws: &Aws) -> Result<Self> {
-        let client = Client::new(&*aws.config().await?);
+        let settings = aws_sdk_firehose::config::Builder::from(&*aws.config().await?);
+        let client = Client::from_conf(settings.interceptor(SdkCalls("firehose")).build());
         let (stream, upserts) = (config.stream.clone(), config.mode == FirehoseMode::Merge);
         Ok(Self { client, stream, upserts, exists: Default::default(), accepted: Mutex::default() })
     }

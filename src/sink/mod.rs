@@ -31,6 +31,11 @@ pub const STEP_LIMIT: Duration = Duration::from_secs(90);
 pub trait Sink: Send + Sync {
     fn abilities(&self) -> Abilities;
 
+    /// How many tables it can well be asked about at once.
+    fn tables_at_once(&self) -> usize {
+        4
+    }
+
     /// Says what opening the table would do to it, or None if it does not exist. Refuses one that cannot
     /// take this schema on these terms, or is not `mirror`'s to write. Changes nothing.
     async fn check(&self, table: &TableSchema, mirror: &str, terms: &Terms) -> Result<Option<Fit>>;
@@ -108,6 +113,8 @@ pub struct Fit {
     pub needs_scan: bool,
     /// A column that is no longer written, and one that is added, where nothing shows that they are two.
     pub possible_rename: Option<(String, String)>,
+    /// About how many rows it will read, if that is known beforehand.
+    pub rows: Option<usize>,
 }
 
 /// What a sink can do.
@@ -137,7 +144,7 @@ pub struct Cuts {
 pub enum Outcome {
     /// It is durable.
     Applied(Slots),
-    /// Not applied, only because another table's merge was not.
+    /// Not applied, only because another table's merge was not, or someone changed the table but not its rows.
     Again,
     /// Not applied, because someone has moved rows. The index must follow them first.
     Moved(Moves),

@@ -27,6 +27,11 @@ impl<T> OpenTables<T> {
         self.lock().insert(id, table);
     }
 
+    /// Without those that are taken out.
+    pub fn count(&self) -> usize {
+        self.lock().len()
+    }
+
     pub fn close_all(&self) {
         self.lock().clear();
     }

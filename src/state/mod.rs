@@ -51,6 +51,8 @@ pub enum Found {
 pub enum Slots {
     /// One for each upsert, in order.
     Each(Vec<Slot>),
+    /// The same, and other rows that the sink has moved in that commit.
+    EachAndMoved(Vec<Slot>, Vec<LiveRows>),
     /// The sink finds a row by its key.
     ByKey,
     /// The sink cannot be read back, so the index keeps versions alone, as it does for deleted keys.
@@ -90,6 +92,10 @@ impl TableIndex {
     pub fn apply(&mut self, merge: &Merge, slots: Slots) -> io::Result<()> {
         let (each, otherwise) = match slots {
             Slots::Each(slots) => (slots, None),
+            Slots::EachAndMoved(slots, moved) => {
+                self.keys.put_all(moved.iter().flat_map(LiveRows::pairs))?;
+                (slots, None)
+            }
             Slots::ByKey => (Vec::new(), Some(Slot(0))),
             Slots::Unreadable => (Vec::new(), Some(Slot::TOMBSTONE)),
         };

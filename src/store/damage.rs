@@ -29,19 +29,27 @@ pub(super) fn in_file(name: &str) -> anyhow::Error {
 /// What a damaged file held.
 #[derive(Clone, Debug)]
 pub enum Content {
-    Tombstones { table: String, file: ledger::LedgerFile },
+    /// With the tables that may have had entries in it.
+    Tombstones {
+        tables: Vec<String>,
+        file: ledger::LedgerFile,
+    },
     Letters(letters::LetterFile),
-    Piece { chunk: ChunkId, file: String, bytes: usize },
+    Piece {
+        chunk: ChunkId,
+        file: String,
+        bytes: usize,
+    },
     Positions(String),
 }
 
 impl Content {
     fn all_of(manifest: &Manifest) -> BTreeMap<String, Self> {
         let mut all = BTreeMap::new();
-        for (table, state) in &manifest.tables {
-            for file in &state.ledger {
-                all.insert(file.name.clone(), Self::Tombstones { table: table.clone(), file: file.clone() });
-            }
+        for file in &manifest.ledger {
+            let tables = manifest.tables.iter().filter(|(_, state)| file.may_hold(&state.ledgers));
+            let tables = tables.map(|(name, _)| name.clone()).collect();
+            all.insert(file.name.clone(), Self::Tombstones { tables, file: file.clone() });
         }
         all.extend(manifest.letters.iter().map(|file| (file.name.clone(), Self::Letters(file.clone()))));
         for (_, reading) in manifest.readings() {
@@ -132,6 +140,7 @@ impl Manifest {
                 table.load.want_full_scan(Version::BEFORE_ALL);
             }
         }
+        self.format = self.least_format();
         self.number = highest + 1;
         self.writer = "repair".into();
         self.released = true;

@@ -2,6 +2,7 @@
 //! that has been replaced finds out the next time it writes.
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     ops::Deref,
     sync::{
@@ -19,8 +20,10 @@ use super::{Change, Manifest, Store, manifest_path};
 use crate::model::{Clock, Stop};
 
 const RENEW_EVERY: Duration = Duration::from_secs(4);
-/// A listing of a folder is not atomic; spare manifests keep it from finding none.
-const KEPT_MANIFESTS: usize = 4;
+/// Less than the silence that a standby waits for, so a worker that was paused for that long finds out at once.
+const CONFIRM_EVERY: Duration = Duration::from_secs(11);
+/// A listing of a folder is not atomic, and a standby follows the numbers one by one. Both need spare manifests.
+const KEPT_MANIFESTS: usize = 8;
 
 pub struct Lease {
     pub store: Store,
@@ -29,15 +32,20 @@ pub struct Lease {
     manifest: Mutex<Manifest>,
     /// Held during a write. No future that takes it is put in a stream whose reader waits elsewhere.
     #[expect(clippy::disallowed_types)]
-    last_write: tokio::sync::Mutex<Instant>,
+    last_write: tokio::sync::Mutex<LastWrite>,
     files_written: AtomicU64,
     _alive: Option<File>,
 }
 
+struct LastWrite {
+    at: Instant,
+    confirmed_at: Instant,
+}
+
 impl Lease {
     pub(super) fn new(store: Store, clock: Clock, manifest: Manifest, alive: Option<File>) -> Self {
-        let (manifest, last_write) = (manifest.into(), Instant::now().into());
-        Self { store, clock, manifest, last_write, files_written: 0.into(), _alive: alive }
+        let last_write = LastWrite { at: Instant::now(), confirmed_at: Instant::now() }.into();
+        Self { store, clock, manifest: manifest.into(), last_write, files_written: 0.into(), _alive: alive }
     }
 
     /// To be let go before the next await, or [`Self::change`].
@@ -55,6 +63,11 @@ impl Lease {
     }
 
     pub async fn write(&self) -> Result<()> {
+        self.write_and_confirm_after(Duration::ZERO).await
+    }
+
+    /// Nothing may depend on the write unless `patience` is zero.
+    async fn write_and_confirm_after(&self, patience: Duration) -> Result<()> {
         let mut last_write = self.last_write.lock().await;
         let number = loop {
             let (number, bytes) = self.next_manifest()?;
@@ -71,12 +84,16 @@ impl Lease {
                 break number;
             }
         };
+        if last_write.confirmed_at.elapsed() < patience {
+            last_write.at = Instant::now();
+            return Ok(());
+        }
         // The number may have been free only because a successor has collected it.
         let numbers = self.store.manifest_numbers().await?;
         if numbers.last() != Some(&number) {
             bail!(Stop::Fenced);
         }
-        *last_write = Instant::now();
+        *last_write = LastWrite { at: Instant::now(), confirmed_at: Instant::now() };
         if numbers.len() > 2 * KEPT_MANIFESTS {
             let old = &numbers[..numbers.len() - KEPT_MANIFESTS];
             self.store.delete(old.iter().copied().map(manifest_path).collect()).await;
@@ -112,14 +129,14 @@ impl Lease {
     /// Renews the lease, each time with a new report, until that fails.
     pub async fn renew(&self, report: impl Fn() -> serde_json::Value) -> anyhow::Error {
         loop {
-            let due = *self.last_write.lock().await + RENEW_EVERY;
+            let due = self.last_write.lock().await.at + RENEW_EVERY;
             if due > Instant::now() {
                 tokio::time::sleep_until(due).await;
                 continue;
             }
             let status = report();
             self.change().report(status);
-            if let Err(error) = self.write().await {
+            if let Err(error) = self.write_and_confirm_after(CONFIRM_EVERY).await {
                 return error;
             }
         }
@@ -132,6 +149,10 @@ impl Lease {
             Err(error) if Stop::is_fenced(&error) => Ok(()),
             outcome => outcome,
         }
+    }
+
+    pub fn files_written(&self) -> u64 {
+        self.files_written.load(Relaxed)
     }
 
     /// Stores a file for a later manifest to name, and returns its name.
@@ -148,6 +169,11 @@ impl Lease {
     /// Deletes files that nothing names. The caller has none in hand that it has yet to name.
     pub async fn collect(&self) -> Result<()> {
         let named = self.manifest().named_files();
+        self.collect_all_but(&named).await
+    }
+
+    /// `named` has at least all that the manifest names.
+    pub async fn collect_all_but(&self, named: &BTreeSet<String>) -> Result<()> {
         // What was staged must be stored before the files that it replaced can go.
         self.write().await?;
         // A successor's files are numbered above any manifest of ours.

@@ -1,20 +1,30 @@
-//! Files of (key, version): a table's tombstones, or all acknowledged versions for a sink that
-//! cannot be read back.
+//! Files of (key, version): tombstones, or all acknowledged versions for a sink that cannot be read back.
+//! One file has a section for each table, so that a batch costs the same however many it changes.
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::{Result, ensure};
-use bytes::{Buf, BufMut};
+use anyhow::Result;
+use bytes::{Buf, BufMut, Bytes};
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{Lease, Store, damage};
 use crate::model::{Key, Time, Version};
 
-const MAGIC: &[u8] = b"DSQLKV01";
+const MAGIC_OF_ONE: &[u8] = b"DSQLKV01";
+const MAGIC_OF_MANY: &[u8] = b"DSQLKV02";
 const ENTRY_BYTES: usize = 24;
 const FAN_IN: usize = 8;
+/// Earlier releases left a set of files for each table, which should soon be few.
+const MOST_INPUTS: usize = 256;
 const LARGE_FILE_ENTRIES: usize = 100_000;
+
+/// Stands for a table in the files. It stays with the table when that is renamed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LedgerId(pub(super) u32);
+
+/// The keys of one section are distinct.
+pub type Sections = BTreeMap<LedgerId, Vec<(Key, Version)>>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LedgerFile {
@@ -22,35 +32,88 @@ pub struct LedgerFile {
     pub entries: usize,
     /// Of its newest entry.
     pub stored_at: Time,
+    /// Set if it has one section, which then has no header.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub only: Option<LedgerId>,
 }
 
-/// The keys must be distinct.
-pub async fn write(lease: &Lease, entries: &[(Key, Version)], stored_at: Time) -> Result<LedgerFile> {
-    let mut bytes = Vec::with_capacity(entries.len() * ENTRY_BYTES + 12);
-    bytes.put_slice(MAGIC);
-    for (key, version) in entries {
-        bytes.put_u64_le(key.0);
-        bytes.put_u64_le(key.1);
-        bytes.put_i64_le(version.0);
+impl LedgerFile {
+    pub fn may_hold(&self, ids: &[LedgerId]) -> bool {
+        self.only.map_or(!ids.is_empty(), |only| ids.contains(&only))
+    }
+}
+
+/// None if there are no entries.
+pub async fn write(lease: &Lease, mut sections: Sections, stored_at: Time) -> Result<Option<LedgerFile>> {
+    sections.retain(|_, section| !section.is_empty());
+    let entries: usize = sections.values().map(Vec::len).sum();
+    if entries == 0 {
+        return Ok(None);
+    }
+    let only = sections.keys().next().copied().filter(|_| sections.len() == 1);
+    let mut bytes = Vec::with_capacity(entries * ENTRY_BYTES + sections.len() * 8 + 12);
+    bytes.put_slice(if only.is_some() { MAGIC_OF_ONE } else { MAGIC_OF_MANY });
+    for (id, section) in sections {
+        if only.is_none() {
+            bytes.put_u32_le(id.0);
+            bytes.put_u32_le(section.len().try_into()?);
+        }
+        for (key, version) in section {
+            bytes.put_u64_le(key.0);
+            bytes.put_u64_le(key.1);
+            bytes.put_i64_le(version.0);
+        }
     }
     bytes.put_u32_le(crc32c::crc32c(&bytes));
-    Ok(LedgerFile { name: lease.put_file("keys", bytes.into()).await?, entries: entries.len(), stored_at })
+    Ok(Some(LedgerFile { name: lease.put_file("keys", bytes.into()).await?, entries, stored_at, only }))
 }
 
-pub async fn read(store: &Store, file: &LedgerFile) -> Result<Vec<(Key, Version)>> {
+pub async fn read(store: &Store, file: &LedgerFile) -> Result<Sections> {
+    Ok(read_encoded(store, file).await?.into_iter().map(|(id, bytes)| (id, decode(&bytes))).collect())
+}
+
+pub(super) async fn read_encoded(store: &Store, file: &LedgerFile) -> Result<Vec<(LedgerId, Bytes)>> {
     let bytes = store.file(&file.name).await?;
-    let checked = bytes.split_last_chunk().filter(|(body, crc)| crc32c::crc32c(body).to_le_bytes() == **crc);
-    let body = checked.and_then(|(body, _)| body.strip_prefix(MAGIC)).unwrap_or_default();
-    ensure!(body.len() == file.entries * ENTRY_BYTES, damage::in_file(&file.name));
-    let entry = |mut bytes: &[u8]| (Key(bytes.get_u64_le(), bytes.get_u64_le()), Version(bytes.get_i64_le()));
-    Ok(body.chunks(ENTRY_BYTES).map(entry).collect())
+    let is_whole = |sections: &Vec<(_, Bytes)>| {
+        sections.iter().map(|(_, section)| section.len()).sum::<usize>() == file.entries * ENTRY_BYTES
+    };
+    split(&bytes, file.only).filter(is_whole).ok_or_else(|| damage::in_file(&file.name))
 }
 
-pub async fn merge(lease: &Lease, files: &[LedgerFile]) -> Result<LedgerFile> {
-    let mut entries = try_join_all(files.iter().map(|file| read(&lease.store, file))).await?.concat();
-    entries.sort_unstable_by(|a, b| b.cmp(a));
-    entries.dedup_by_key(|(key, _)| *key);
-    write(lease, &entries, files.iter().map(|file| file.stored_at).max().unwrap_or_default()).await
+/// None if the file is damaged.
+fn split(bytes: &Bytes, only: Option<LedgerId>) -> Option<Vec<(LedgerId, Bytes)>> {
+    let (body, _) =
+        bytes.split_last_chunk().filter(|(body, crc)| crc32c::crc32c(body).to_le_bytes() == **crc)?;
+    if let Some(id) = only {
+        return Some(vec![(id, bytes.slice_ref(body.strip_prefix(MAGIC_OF_ONE)?))]);
+    }
+    let mut rest = body.strip_prefix(MAGIC_OF_MANY)?;
+    let mut sections = Vec::new();
+    while !rest.is_empty() {
+        let id = LedgerId(rest.try_get_u32_le().ok()?);
+        let entries = rest.try_get_u32_le().ok()? as usize;
+        sections.push((id, bytes.slice_ref(rest.split_off(..entries * ENTRY_BYTES)?)));
+    }
+    Some(sections)
+}
+
+pub(super) fn decode(section: &[u8]) -> Vec<(Key, Version)> {
+    let entry = |mut bytes: &[u8]| (Key(bytes.get_u64_le(), bytes.get_u64_le()), Version(bytes.get_i64_le()));
+    section.chunks(ENTRY_BYTES).map(entry).collect()
+}
+
+pub async fn merge(lease: &Lease, files: &[LedgerFile]) -> Result<Option<LedgerFile>> {
+    let mut merged = Sections::new();
+    for (id, section) in
+        try_join_all(files.iter().map(|file| read(&lease.store, file))).await?.into_iter().flatten()
+    {
+        merged.entry(id).or_default().extend(section);
+    }
+    for section in merged.values_mut() {
+        section.sort_unstable_by(|a, b| b.cmp(a));
+        section.dedup_by_key(|(key, _)| *key);
+    }
+    write(lease, merged, files.iter().map(|file| file.stored_at).max().unwrap_or_default()).await
 }
 
 /// Files to merge now, if any. Only those of one period are merged, so that old entries are
@@ -70,5 +133,5 @@ pub fn due_for_merge(files: &[LedgerFile], keep: Duration, now: Time) -> Option<
         entries += file.entries;
         entries <= 2 * LARGE_FILE_ENTRIES
     };
-    due.map(|(_, group)| group.into_iter().take(FAN_IN).take_while(fits).collect())
+    due.map(|(_, group)| group.into_iter().take(MOST_INPUTS).take_while(fits).collect())
 }

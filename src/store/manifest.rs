@@ -8,7 +8,11 @@ use std::{
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{TableState, letters::LetterFile};
+use super::{
+    TableState,
+    ledger::{LedgerFile, LedgerId},
+    letters::LetterFile,
+};
 use crate::model::{
     ChunkId, Counts, Epoch, KeySeed, Lineage, PieceRole, Position, Positions, Start, Stop, TableSchema, Time,
     Version,
@@ -18,9 +22,9 @@ use crate::schema::{Known, Tables};
 
 /// The newest version of the manifest, of the files that it names, and of requests.
 ///
-/// Format 2 adds places, pauses and what migrations leave behind. It is written only while there are some,
-/// since an earlier release would pass over them and lose changes, and may otherwise take over again.
-pub const FORMAT: u32 = 2;
+/// Format 2 adds places, pauses and what migrations leave behind, and format 3 one ledger for all tables. Each is
+/// written only while it is needed, since an earlier release would pass over those and lose changes.
+pub const FORMAT: u32 = 3;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
@@ -54,6 +58,10 @@ pub struct Manifest {
     /// By the verb. A table that a fault has paused is tried again at each start.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub paused: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ledger: Vec<LedgerFile>,
+    #[serde(default)]
+    pub last_ledger: LedgerId,
     pub letters: Vec<LetterFile>,
     pub finished_requests: Vec<String>,
     /// The writer's last report, for `status`, verbs and standbys. What is mirrored never depends on it.
@@ -98,6 +106,9 @@ pub struct Checkpoint {
     pub newest: Version,
     /// Everything that reached the source before this is in the tables of this reading.
     pub read_to: Option<Time>,
+    /// Set while some tables' changes wait for their intervals.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ahead: Option<Ahead>,
     /// Every table of this reading holds the transactions up to here.
     pub cut: Option<Version>,
     /// Some tables may hold those up to here.
@@ -111,6 +122,13 @@ pub struct Checkpoint {
     /// One did, and what lost to it is missing until a reset.
     #[serde(default)]
     pub lost_to_the_future: bool,
+}
+
+/// How far most tables are beyond [`Checkpoint::read_to`]. It is only reported.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ahead {
+    pub read_to: Time,
+    pub except: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -130,7 +148,31 @@ pub struct StoredPiece {
 impl Manifest {
     pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
         check_format(bytes)?;
-        Ok(serde_json::from_slice(bytes)?)
+        let mut manifest: Self = serde_json::from_slice(bytes)?;
+        manifest.gather_ledger();
+        Ok(manifest)
+    }
+
+    /// Moves the files that formats 1 and 2 name for each table into the one ledger.
+    fn gather_ledger(&mut self) {
+        for name in self.tables.keys().cloned().collect::<Vec<_>>() {
+            for file in
+                self.tables.get_mut(&name).map(|it| std::mem::take(&mut it.own_files)).unwrap_or_default()
+            {
+                let only = Some(self.ledger_of(&name));
+                self.ledger.push(LedgerFile { only, ..file });
+            }
+        }
+    }
+
+    /// Where the table's new entries go. It is given an id if it has none.
+    pub(super) fn ledger_of(&mut self, name: impl ToString) -> LedgerId {
+        let ids = &mut self.tables.entry(name.to_string()).or_default().ledgers;
+        if ids.is_empty() {
+            self.last_ledger.0 += 1;
+            ids.push(self.last_ledger);
+        }
+        ids[0]
     }
 
     pub(super) fn least_format(&self) -> u32 {
@@ -138,7 +180,13 @@ impl Manifest {
             |table: &TableState| table.doubt.is_none() && table.holds.is_empty() && !table.is_adopting;
         let has_migrations =
             self.lineages.values().any(Lineage::has_history) || !self.tables.values().all(is_plain);
-        if self.places.is_empty() && self.paused.is_empty() && !has_migrations { 1 } else { FORMAT }
+        if !self.ledger.is_empty() {
+            3
+        } else if !self.places.is_empty() || !self.paused.is_empty() || has_migrations {
+            2
+        } else {
+            1
+        }
     }
 
     /// What the next migration is told from.
@@ -206,7 +254,7 @@ impl Manifest {
     }
 
     pub fn named_files(&self) -> BTreeSet<String> {
-        let ledgers = self.tables.values().flat_map(|table| &table.ledger).map(|file| &file.name);
+        let ledgers = self.ledger.iter().map(|file| &file.name);
         let letters = self.letters.iter().map(|file| &file.name);
         let of_readings = self.readings().flat_map(|(_, reading)| {
             let pieces = reading.parked.values().flat_map(|set| &set.pieces).map(|piece| &piece.file);

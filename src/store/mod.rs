@@ -9,6 +9,7 @@ mod manifest;
 pub mod positions;
 mod rehearsal;
 mod requests;
+mod shelf;
 mod standby;
 mod table_state;
 mod transitions;
@@ -20,9 +21,10 @@ use backon::Retryable;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 pub use lease::Lease;
-pub use manifest::{Checkpoint, LaneId, Manifest, Parked, Place, PlaceId, Reading, StoredPiece};
+pub use manifest::{Ahead, Checkpoint, LaneId, Manifest, Parked, Place, PlaceId, Reading, StoredPiece};
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, path::Path};
 pub use requests::{Request, Requests};
+pub use shelf::Shelf;
 pub use standby::{Candidate, Standby};
 pub use table_state::{Doubt, Load, Scan, TableState, Wanted};
 pub use transitions::{Change, Committed, LoadPlan, NewPiece, Receipts, Remembered, ScanStart, TableRecord};
@@ -42,11 +44,16 @@ pub struct Store {
 impl Store {
     pub async fn open(location: &Location, aws: &Aws) -> Result<Self> {
         let folder = if let Location::Folder(path) = location { Some(path.clone()) } else { None };
-        Ok(Self { objects: location.open(aws).await.context("cannot open state.url")?, folder })
+        Ok(Self { objects: location.open(aws, "state").await.context("cannot open state.url")?, folder })
     }
 
     pub fn over(objects: Arc<dyn ObjectStore>) -> Self {
         Self { objects, folder: None }
+    }
+
+    /// Whether requests to it are paid for.
+    pub fn is_remote(&self) -> bool {
+        self.folder.is_none()
     }
 
     /// None before the first run.
@@ -54,10 +61,25 @@ impl Store {
         loop {
             let Some(number) = self.highest_manifest().await? else { return Ok(None) };
             // It may have been collected since it was listed.
-            if let Some(bytes) = self.get(&manifest_path(number)).await? {
-                return decode(number, &bytes).map(Some);
+            if let Some(manifest) = self.manifest_numbered(number).await? {
+                return Ok(Some(manifest));
             }
         }
+    }
+
+    async fn manifest_numbered(&self, number: u64) -> Result<Option<Manifest>> {
+        self.get(&manifest_path(number)).await?.map(|bytes| decode(number, &bytes)).transpose()
+    }
+
+    async fn has_manifest(&self, number: u64) -> Result<bool> {
+        let path = Path::from(manifest_path(number));
+        patiently(|| async {
+            match self.objects.head(&path).await {
+                Err(Error::NotFound { .. }) => Ok(false),
+                other => other.map(|_| true),
+            }
+        })
+        .await
     }
 
     pub async fn file(&self, name: &str) -> Result<Bytes> {

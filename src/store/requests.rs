@@ -5,10 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Lease, Store,
-    manifest::{FORMAT, check_format},
-};
+use super::{Lease, Store, manifest::check_format};
 use crate::model::{Start, Time};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,7 +25,7 @@ pub enum Request {
 impl Request {
     fn least_format(&self) -> u32 {
         if let Self::Pause { .. } | Self::Resume { .. } | Self::Adopt { .. } | Self::Repair = self {
-            FORMAT
+            2
         } else {
             1
         }

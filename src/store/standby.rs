@@ -13,6 +13,8 @@ use super::{Lease, Manifest, Store};
 use crate::model::{Clock, KeySeed, Stop};
 
 const SILENCE: Duration = Duration::from_secs(15);
+/// Longer than a holder goes without writing.
+const LIST_AFTER: Duration = Duration::from_secs(6);
 
 /// A worker's random draws. The seed is used only by the first worker of a new mirror.
 #[derive(Clone)]
@@ -34,10 +36,27 @@ impl Standby {
         Self { store, candidate, clock, seen: None }
     }
 
-    /// `highest` is what [`Store::highest_manifest`] has just given.
+    /// The newest manifest's number. Asking for the next costs a twelfth of a listing, but fails to see past one
+    /// that has been collected. So a silence is checked by listing, long before it is acted on.
+    pub async fn highest(&self) -> Result<Option<u64>> {
+        let recent =
+            self.seen.as_ref().filter(|(_, since)| self.store.is_remote() && since.elapsed() < LIST_AFTER);
+        let Some((last, _)) = recent else { return self.store.highest_manifest().await };
+        let mut number = last.number;
+        while self.store.has_manifest(number + 1).await? {
+            number += 1;
+        }
+        Ok(Some(number))
+    }
+
+    /// `highest` is what [`Self::highest`] has just given.
     pub async fn look(&mut self, highest: Option<u64>) -> Result<Option<&Manifest>> {
         if highest != self.seen.as_ref().map(|(manifest, _)| manifest.number) {
-            self.seen = self.store.manifest().await?.map(|manifest| (manifest, Instant::now()));
+            let newest = match self.store.manifest_numbered(highest.unwrap_or_default()).await? {
+                None => self.store.manifest().await?,
+                found => found,
+            };
+            self.seen = newest.map(|manifest| (manifest, Instant::now()));
         }
         Ok(self.seen.as_ref().map(|(manifest, _)| manifest))
     }
@@ -62,6 +81,8 @@ impl Standby {
         match lease.write().await {
             Err(error) if Stop::is_fenced(&error) => {
                 self.store.remove_lock(&self.candidate.id);
+                // Our manifest may have taken a collected number, and must not be followed.
+                self.seen = None;
                 Ok(None)
             }
             outcome => {

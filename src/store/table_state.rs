@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::ledger::LedgerFile;
+use super::ledger::{LedgerFile, LedgerId};
 use crate::model::{Digest, Time, Version};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -25,7 +25,12 @@ pub struct TableState {
     pub damaged: bool,
     pub floor: Option<Version>,
     pub horizon: Option<Version>,
-    pub ledger: Vec<LedgerFile>,
+    /// Where formats 1 and 2 name its files. It is empty once the manifest has been read.
+    #[serde(rename = "ledger")]
+    pub(super) own_files: Vec<LedgerFile>,
+    /// Its sections of the ledger's files. It has several if a rename has joined two tables' states.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ledgers: Vec<LedgerId>,
     pub load: Load,
     /// When the last scheduled `verify` ended, or the first was scheduled.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -1,8 +1,10 @@
 //! The benchmark behind `docs/performance.md`. `tests/bench/run [NAME…]` runs it. Every result
-//! is checked by DuckDB or PostgreSQL against the generator's own tally.
+//! is checked by DuckDB, PyIceberg or PostgreSQL against the generator's own tally.
 
 #![allow(clippy::disallowed_methods, reason = "it measures real time")]
 
+mod chunks;
+mod cloud;
 mod database;
 #[expect(dead_code, reason = "shared with the integration tests")]
 #[path = "../it/support/http.rs"]
@@ -25,7 +27,7 @@ const FILE_RECORDS: usize = 250_000;
 const ROUNDS: usize = 3;
 
 fn main() {
-    let all: [(&str, fn()); 8] = [
+    let all: [(&str, fn()); 12] = [
         ("orders", orders),
         ("shapes", shapes),
         ("kinesis", kinesis),
@@ -33,6 +35,10 @@ fn main() {
         ("large", large),
         ("postgres", database::sink),
         ("scan", database::scan),
+        ("cloud", cloud::sizes),
+        ("cloud-1000", cloud::thousand_tables),
+        ("cloud-history", cloud::long_histories),
+        ("chunks", chunks::huge_rows),
         ("peers", slow_peers),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();

@@ -3,6 +3,7 @@
 duckdb, pyiceberg, spark   apply the stream as a user would without dsql-mirror. Each commits once a
                            file and keeps deletes as flagged rows; start-up is not timed
 check                      the tally of the mirror's tables, as DuckDB reads them
+cloud                      the same from the catalog named in catalog.txt, as PyIceberg reads them
 scan, keys                 how fast DuckDB reads the mirror
 """
 
@@ -136,8 +137,24 @@ def read_mirror(name: str, root: Path, scratch: str) -> Result:
     return {"ratio": round(statistics.median(ratios), 2)}
 
 
+def read_cloud(root: Path) -> Result:
+    from pyiceberg.catalog.rest import RestCatalog
+
+    address = (root / "catalog.txt").read_text()
+    settings = {"s3.endpoint": address, "s3.region": "us-east-1", "snapshot-loading-mode": "refs"}
+    settings |= {"s3.access-key-id": "test", "s3.secret-access-key": "test"}
+    catalog, db, tallies = RestCatalog("cloud", uri=address, **settings), connect(), []
+    for statement in (root / "schema.sql").read_text().splitlines():
+        scan = catalog.load_table(("public", statement.split()[2])).scan()
+        db.register("mirrored", scan.select("id", "quantity", "_cdc_ts_ns").to_arrow())
+        tallies.append(db.sql(TALLY.format("mirrored")).fetchone())
+    return {"tally": [sum(column) for column in zip(*tallies, strict=True)]}
+
+
 def main(name: str, root: Path) -> Result:
     peers = {"duckdb": run_duckdb, "pyiceberg": run_pyiceberg, "spark": run_spark}
+    if name == "cloud":
+        return read_cloud(root)
     with tempfile.TemporaryDirectory() as scratch:
         if name in peers:
             return peers[name](sorted((root / "stream").iterdir()), scratch)

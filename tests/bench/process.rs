@@ -125,6 +125,10 @@ impl Folder {
         count
     }
 
+    pub fn write(&self, name: &str, text: &str) {
+        fs::write(self.root.path().join(name), text).unwrap();
+    }
+
     pub fn clear(&self) {
         ["state", "warehouse"].iter().for_each(|name| drop(fs::remove_dir_all(self.root.path().join(name))));
     }
@@ -170,6 +174,7 @@ impl Folder {
         let output = python
             .args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/bench/peers.py"), name])
             .arg(self.root.path())
+            .env("AWS_EC2_METADATA_DISABLED", "true")
             .output()
             .unwrap();
         serde_json::from_slice(&output.stdout)

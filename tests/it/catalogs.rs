@@ -128,7 +128,7 @@ fn commits_go_on_during_a_slow_compaction_which_keeps_their_deletes(server: Serv
         }
     });
     let proxy = catalog_with_storage(server, storage, || json!({}));
-    let project = server.project(SCHEMA, "commit.max_records = 3", &proxy);
+    let project = server.project(SCHEMA, "commit.max_records = 3\nsink.rewrite_below = 0", &proxy);
     project.feed(&(0..24).map(|id| upsert(id, 10)).collect::<Vec<_>>());
     let worker = project.start();
     eventually("a compaction has begun", || held.load(SeqCst));
@@ -150,7 +150,13 @@ fn tokens_and_vended_credentials_are_renewed_without_a_restart(server: Server) {
     let (generation, seen) = (Arc::new(AtomicU32::new(1)), Arc::new(Mutex::new(String::new())));
     let (vending, current, log) = (generation.clone(), generation.clone(), seen.clone());
     let storage = relay(service("MINISTACK"), None, move |sent| log.lock().unwrap().push_str(sent));
-    let credentials = move || json!({"s3.access-key-id": "test", "s3.secret-access-key": "s", "s3.session-token": format!("vended-{}", vending.load(SeqCst))});
+    let credentials = move || {
+        json!({
+            "s3.access-key-id": "test", "s3.secret-access-key": "s",
+            "s3.session-token": format!("vended-{}", vending.load(SeqCst)),
+            "s3.session-token-expires-at-ms": (chrono::Utc::now().timestamp_millis() + 2000).to_string(),
+        })
+    };
     let catalog = catalog_with_storage(server, storage, credentials);
     let guard = serve(move |sent| {
         let token = format!("token-{}", current.load(SeqCst));
@@ -170,6 +176,8 @@ fn tokens_and_vended_credentials_are_renewed_without_a_restart(server: Server) {
     let worker = project.start();
     for id in 1..=2 {
         generation.store(id, SeqCst);
+        // Past the life of the last ones.
+        std::thread::sleep(std::time::Duration::from_secs(2));
         project.feed(&[upsert(id.into(), 10)]);
         eventually("the row is in", || worker.status()["records"]["applied"] == id);
         assert!(seen.lock().unwrap().contains(&format!("vended-{id}")));

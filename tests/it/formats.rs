@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::firehose;
 use crate::support::{
-    Project, SCHEMA, assert_mentions,
+    Project, SCHEMA, assert_mentions, on_each,
     records::{chunked, upsert, versions},
     services::Postgres,
 };
@@ -22,50 +22,57 @@ fn a_format_1_state_store_opens_whole() {
     assert_eq!(project.letters().len(), 1);
 }
 
-/// Copies in what `tests/fixtures/write` had the release of format 1 store with this sink.
-fn restore(project: &Project, sink: &str) {
-    let fixture = format!("{}/tests/fixtures/format-1/{sink}/.", env!("CARGO_MANIFEST_DIR"));
+on_each!([format_1: 1, format_2: 2], [
+    an_iceberg_warehouse_opens_whole,
+    a_postgresql_sink_opens_whole,
+    versions_that_firehose_took_open_whole,
+]);
+
+/// Copies in what `tests/fixtures/write` had the release of this format store with this sink.
+fn restore(project: &Project, format: u32, sink: &str) {
+    let fixture = format!("{}/tests/fixtures/format-{format}/{sink}/.", env!("CARGO_MANIFEST_DIR"));
     assert!(project.program("cp").args(["-r", &fixture, "."]).status().unwrap().success());
     project.set("state.keep_tombstones = '99y'");
 }
 
 /// Two changes that lose to what is stored, one that wins, and the piece that was missing.
-fn go_on(project: &Project) {
+fn go_on(project: &Project, format: u32) {
+    if format >= 2 {
+        assert_eq!(project.status()["tables"][0]["state"], "paused");
+        project.exits(0, "resume t");
+    }
     let piece = json!({"type": "fragment", "chunk_id": "c", "index": 1, "data": r#""note":"in pieces"}"#});
     project.mirror(&[upsert(1, 15), upsert(2, 25), upsert(3, 50), piece.to_string()]);
     assert_eq!(project.letters().len(), 1);
 }
 
-#[test]
-fn a_format_1_iceberg_warehouse_opens_whole() {
+fn an_iceberg_warehouse_opens_whole(format: u32) {
     let project = Project::new(SCHEMA, "table.t.partition_by = ['truncate(10, id)']");
-    restore(&project, "iceberg");
+    restore(&project, format, "iceberg");
     // Its metadata names this place. The lock keeps two runs of the tests apart.
-    let place = "/tmp/dsql-mirror-format-1";
+    let place = &format!("/tmp/dsql-mirror-format-{format}");
     let lock = fs::File::create(format!("{place}.lock")).unwrap();
     lock.lock().unwrap();
     fs::remove_file(place).ok();
     std::os::unix::fs::symlink(project.path(""), place).unwrap();
-    go_on(&project);
+    go_on(&project, format);
     assert_eq!(versions(&project.outside("rows", "public.t")), [(1, 20), (3, 50), (4, 40)]);
     fs::remove_file(place).unwrap();
 }
 
-#[test]
-fn a_format_1_postgresql_sink_opens_whole() {
+fn a_postgresql_sink_opens_whole(format: u32) {
     let sink = Postgres::new("");
     let project = Project::new(SCHEMA, &sink.as_sink());
-    restore(&project, "postgres");
+    restore(&project, format, "postgres");
     sink.sql(&project.read("dump.sql"));
-    go_on(&project);
+    go_on(&project, format);
     assert_eq!(sink.sql("TABLE t ORDER BY id"), "1|v20|20|\n3|v50|50|\n4|in pieces|40|");
 }
 
-#[test]
-fn format_1_versions_that_firehose_took_open_whole() {
+fn versions_that_firehose_took_open_whole(format: u32) {
     let (requests, project) = firehose::stubbed(|_, _| false);
-    restore(&project, "firehose");
-    go_on(&project);
+    restore(&project, format, "firehose");
+    go_on(&project, format);
     assert_eq!(firehose::sent(&requests).join(", "), "update 3 50, update 4 40");
 }
 
@@ -76,6 +83,6 @@ fn a_newer_or_damaged_state_store_is_refused() {
     let tombstones = project.files_in("state/files").remove(0);
     fs::write(&tombstones, &fs::read(&tombstones).unwrap()[1..]).unwrap();
     assert_mentions(&project.exits(1, "run --until-caught-up"), &["is damaged"]);
-    project.write("state/manifests/00000000000000009999.json", r#"{"format": 3}"#);
-    assert_mentions(&project.exits(1, "run --until-caught-up"), &["format 3", "upgrade"]);
+    project.write("state/manifests/00000000000000009999.json", r#"{"format": 4}"#);
+    assert_mentions(&project.exits(1, "run --until-caught-up"), &["format 4", "upgrade"]);
 }

@@ -102,7 +102,8 @@ fn upkeep_that_fails_is_a_trouble() {
     let broken = Switch::default();
     broken.set(true);
     let seen = broken.clone();
-    let project = in_faulty_catalog(Project::new(SCHEMA, "sink.purge_deleted_after = '1s'"), move |sent| {
+    let settings = "sink = { purge_deleted_after = '1s', rewrite_below = 0 }";
+    let project = in_faulty_catalog(Project::new(SCHEMA, settings), move |sent| {
         seen.is_on() && String::from_utf8_lossy(&sent.body).contains(r#""operation":"replace""#)
     });
     project.feed(&[upsert(1, 10), upsert(2, 10)]);

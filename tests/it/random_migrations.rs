@@ -252,7 +252,9 @@ impl Story {
     /// Its constraint gets a name of its own, so that tables can move between schemas.
     fn create_table(&mut self, name: String) -> usize {
         let kind = ["int", "bigint", "text"].choose(&mut self.rng).unwrap();
-        let key = ["id", "c"].choose(&mut self.rng).unwrap();
+        // A name that the secret has had may still be excluded, and a key cannot be.
+        let key = ["id", "c"].choose(&mut self.rng).filter(|name| !self.secret_names.contains(**name));
+        let key = key.unwrap_or(&"k");
         let columns = vec![Column::new(key, kind), Column::new("b", "int"), Column::new("a", "text")];
         let table = Table { had: [name.clone()].into(), name, columns };
         let statement =

@@ -26,6 +26,7 @@ on_each!(
     [
         sqlite: |schema| Subject(Project::new(schema, ""), None),
         java: |schema| Subject(in_java_catalog(Project::new(schema, ""), None), None),
+        delete_files: |schema| Subject(Project::new(schema, "sink.rewrite_below = 0"), None),
         s3tables: |schema| Subject(in_rest_catalog(Project::new(schema, ""), "s3tables", None), None),
         postgres: |schema| {
             let database = Postgres::new("");

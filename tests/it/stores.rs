@@ -23,7 +23,7 @@ async fn open(location: Location) -> Store {
 async fn take(store: &Store) -> Option<Lease> {
     let mut standby =
         Standby::new(store.clone(), Candidate { id: unique(), seed: KeySeed(1, 2) }, Clock::system());
-    standby.look(store.highest_manifest().await.unwrap()).await.unwrap();
+    standby.look(standby.highest().await.unwrap()).await.unwrap();
     standby.try_take_over().await.unwrap()
 }
 
@@ -32,7 +32,7 @@ async fn take_from_paused(store: &Store) -> Lease {
     let mut standby =
         Standby::new(store.clone(), Candidate { id: unique(), seed: KeySeed(1, 2) }, Clock::system());
     loop {
-        standby.look(store.highest_manifest().await.unwrap()).await.unwrap();
+        standby.look(standby.highest().await.unwrap()).await.unwrap();
         if let Some(lease) = standby.try_take_over().await.unwrap() {
             return lease;
         }
@@ -44,8 +44,9 @@ pub fn store_tombstone(project: &Project, id: i32, version: i64) {
     RUNTIME.block_on(async {
         let lease = take(&open(Location::Folder(project.path("state"))).await).await.unwrap();
         let key = lease.manifest().seed.keys([&(Arc::new(Int32Array::from(vec![id])) as ArrayRef)])[0];
-        let file = ledger::write(&lease, &[(key, Version(version))], chrono::Utc::now()).await.unwrap();
-        lease.change().replace_tombstones("public.t", &[], file);
+        let sections = [(lease.change().ledger_of("public.t"), vec![(key, Version(version))])].into();
+        let file = ledger::write(&lease, sections, chrono::Utc::now()).await.unwrap();
+        lease.change().replace_tombstones(&[], file);
         lease.write().await.unwrap();
     });
 }
@@ -67,9 +68,10 @@ async fn conforms(store: Store) {
     let abandoned = paused.put_file("piece", "old".into()).await.unwrap();
     let holder = take_from_paused(&store).await;
     assert_eq!(holder.manifest().epoch.0, 3);
-    let file = ledger::write(&holder, &[], chrono::Utc::now()).await.unwrap();
+    let sections = [(holder.change().ledger_of("t"), vec![(KeySeed(1, 2).hash(b"key"), Version(1))])].into();
+    let file = ledger::write(&holder, sections, chrono::Utc::now()).await.unwrap().unwrap();
     assert!(is_fenced(paused.collect().await) && is_fenced(paused.confirm().await));
-    holder.change().replace_tombstones("t", &[], file.clone());
+    holder.change().replace_tombstones(&[], Some(file.clone()));
     holder.write().await.unwrap();
     let request = store.ask(Request::Skip { tables: Vec::new() }, chrono::Utc::now(), "verb").await.unwrap();
     for _ in 0..20 {

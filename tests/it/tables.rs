@@ -1,6 +1,6 @@
 //! Iceberg tables over time: partitions, upkeep and other writers.
 
-use std::{thread::sleep, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, thread::sleep, time::Duration};
 
 use serde_json::json;
 
@@ -70,7 +70,7 @@ fn idle_time_commits_nothing_and_small_commits_level_off() {
     let (project, history) = (
         Project::new(
             TWO_TABLES,
-            "commit = { interval = '1ms', max_records = 4 }\nsink.keep_snapshots = '0s'",
+            "commit = { interval = '1ms', max_records = 4 }\nsink = { keep_snapshots = '0s', rewrite_below = 0 }",
         ),
         History::new(6, 800, 100),
     );
@@ -96,6 +96,47 @@ fn idle_time_commits_nothing_and_small_commits_level_off() {
 }
 
 #[test]
+fn a_small_table_is_rewritten_whole_and_a_larger_one_gets_delete_files() {
+    let history = History::new(4, 4000, 1500);
+    for (limit, is_small) in [("512KiB", true), ("4KiB", false)] {
+        let settings = format!("commit.max_records = 40\nsink.rewrite_below = '{limit}'");
+        let project = Project::new(TWO_TABLES, &settings);
+        project.mirror(&history.records);
+        let (first, rest) = history.expected["t"].split_first().unwrap();
+        project.mirror(&[delete(first.0, 5000)]);
+        let facts = &project.outside("facts", "public.t")[0];
+        assert_eq!(facts["data_files"] == 1 && facts["delete_files"] == 0, is_small, "{facts}");
+        assert_eq!(versions(&project.outside("rows", "public.t")), rest);
+    }
+    let project = Project::new(SCHEMA, "sink.rewrite_below = '1GB'");
+    assert_mentions(&project.exits(2, "check --offline"), &["sink.rewrite_below", "at most 4MiB"]);
+}
+
+#[test]
+fn a_sweep_spares_every_file_of_a_kept_or_tagged_snapshot() {
+    for rewrite_below in [0, 100_000] {
+        let settings = format!("sink = {{ keep_snapshots = '2s', rewrite_below = {rewrite_below} }}");
+        let project = Project::new(SCHEMA, &settings);
+        project.mirror(&(0..50).map(|id| upsert(id, 10)).collect::<Vec<_>>());
+        project.outside("tag", "public.t");
+        let worker = project.start();
+        let mut ever = BTreeSet::new();
+        for round in 1..=40 {
+            project.feed(&[upsert(round, 10 + round), upsert(100 + round, 10)]);
+            eventually("it is in", || worker.status()["records"]["applied"] == 50 + 2 * round);
+            ever.extend(project.files_in("warehouse/public"));
+        }
+        worker.stop();
+        let is_swept_data = |file: &&PathBuf| file.extension().unwrap() == "parquet" && !file.exists();
+        assert!(ever.iter().filter(is_swept_data).count() > 5, "files were swept");
+        // Reading a snapshot fails if one of its files is gone.
+        let history = project.outside("history", "public.t");
+        assert!((3..30).contains(&history.len()), "{} snapshots", history.len());
+        assert_eq!(history[0]["rows"].as_array().unwrap().len(), 50, "the tagged one");
+    }
+}
+
+#[test]
 fn deleting_every_row_leaves_no_file() {
     let project = Project::new(SCHEMA, "commit.max_records = 3");
     project.mirror(
@@ -110,7 +151,10 @@ fn deleting_every_row_leaves_no_file() {
 
 #[test]
 fn a_deleted_row_leaves_the_files_in_time() {
-    let project = Project::new(SCHEMA, "sink = { keep_snapshots = '0s', purge_deleted_after = '1s' }");
+    let project = Project::new(
+        SCHEMA,
+        "sink = { keep_snapshots = '0s', purge_deleted_after = '1s', rewrite_below = 0 }",
+    );
     project.mirror(&(0..100).map(|id| upsert(id, 10)).collect::<Vec<_>>());
     let original = project
         .files_in("warehouse")

@@ -155,7 +155,7 @@ impl Tables {
     }
 
     /// All of them, or none.
-    async fn commit_together(&self, merges: &[Merge], cuts: Cuts, writer: &Writer) -> Result<Vec<Outcome>> {
+    async fn commit_together(&self, merges: &[Merge], cuts: Cuts) -> Result<Vec<Outcome>> {
         let mut tables = Vec::new();
         let mut applied = Vec::new();
         for (at, merge) in merges.iter().enumerate() {
@@ -178,7 +178,7 @@ impl Tables {
         if tables.is_empty() {
             return Ok(applied);
         }
-        writer.lease.confirm().await?;
+        // The lease is not confirmed: only a successor's claim stands between a replaced worker and the table.
         Ok(match self.swap(tables, cuts.every_table).await {
             Ok(true) => applied,
             Ok(false) => merges.iter().map(|_| Outcome::Stale(anyhow!("the table has moved"))).collect(),
@@ -227,13 +227,13 @@ impl Sink for Tables {
         }]))
     }
 
-    async fn commit(&self, merges: &[Merge], cuts: Cuts, writer: &Writer) -> Result<Vec<Outcome>> {
+    async fn commit(&self, merges: &[Merge], cuts: Cuts, _: &Writer) -> Result<Vec<Outcome>> {
         if self.abilities().commits_together {
-            return self.commit_together(merges, cuts, writer).await;
+            return self.commit_together(merges, cuts).await;
         }
         let cuts = Cuts { every_table: None, ..cuts };
         let each = merges.chunks(1).map(|merge| async move {
-            match self.commit_together(merge, cuts, writer).await {
+            match self.commit_together(merge, cuts).await {
                 Ok(mut outcomes) => outcomes.remove(0),
                 Err(error) => Outcome::NotApplied(error),
             }

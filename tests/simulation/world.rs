@@ -65,7 +65,7 @@ impl World {
         checker.whole_transactions = rng.random_bool(0.3);
         checker.has_scans = rng.random_bool(0.3);
         let has_markers = checker.has_scans && rng.random_bool(0.5);
-        let settings = format!(
+        let mut settings = format!(
             "[commit]\ninterval = '{}s'\nmax_records = {}\nconsistency = '{}'\nallowed_lateness = '2s'\n[database]\n{}{}",
             rng.random_range(1..6),
             rng.random_range(2..20),
@@ -73,6 +73,11 @@ impl World {
             if checker.has_scans { "url = 'simulated'\n" } else { "" },
             if has_markers { "watermark_table = 'marks'" } else { "" },
         );
+        for table in 0..TABLES {
+            if !checker.whole_transactions && rng.random_bool(0.2) {
+                settings += &format!("\n[table.t{table}]\ninterval = '{}s'", rng.random_range(1..25));
+            }
+        }
         let began = Instant::now();
         let skipped = Arc::new(Mutex::new(Duration::ZERO));
         let clock = Clock::new({

@@ -13,7 +13,6 @@ use std::{
 };
 
 use anyhow::Result;
-use futures::future::try_join_all;
 use tokio::time::Instant;
 
 use super::{batch::Batch, context::Context, dead_letters::DeadLetters, lane::Lane, report, table::Roster};
@@ -24,7 +23,7 @@ use crate::{
     state::Merge,
     store::{
         Committed, LaneId, Receipts, Remembered, TableRecord,
-        ledger::{self, LedgerFile},
+        ledger::{self, LedgerFile, Sections},
         positions,
     },
 };
@@ -78,7 +77,7 @@ impl<'a> Commit<'a> {
         is_last: bool,
     ) -> Result<Self> {
         let began = Instant::now();
-        let (mut batch, cut) = lane.seal(expired, is_last).await?;
+        let (mut batch, cut) = lane.seal(roster, expired, is_last).await?;
         let mut owed = BTreeMap::<_, Owed>::new();
         for changes in batch.changes.drain(..) {
             Arc::make_mut(&mut owed.entry(changes.table).or_default().changes).push(changes);
@@ -171,33 +170,40 @@ impl<'a> Commit<'a> {
                 changed.push((merge, digests.to_vec()));
             }
         }
-        let tables = self.records(changed, |op| op == Op::Delete).await?;
+        let (tables, ledger) = self.records(changed, |op| op == Op::Delete).await?;
         let has_news = letters.is_some() || !pieces.is_empty() || !tables.is_empty();
         let cut = self.cut.filter(|_| abilities.is_readable());
         let newest = self.lane.progress().newest();
-        lease.change().remember(Remembered { lane: self.lane.id(), cut, newest, tables, pieces, letters });
+        lease.change().remember(Remembered {
+            lane: self.lane.id(),
+            cut,
+            newest,
+            tables,
+            ledger,
+            pieces,
+            letters,
+        });
         if has_news { lease.write().await } else { Ok(()) }
     }
 
-    /// What the manifest is to say of each merge's table. The versions of the winners that `kept` picks go into a file.
+    /// What the manifest is to say of each merge's table. The versions of the winners that `kept` picks go into one file.
     async fn records(
         &self,
         merges: Vec<(&Merge, Vec<Digest>)>,
         kept: impl Fn(Op) -> bool,
-    ) -> Result<Vec<TableRecord>> {
+    ) -> Result<(Vec<TableRecord>, Option<LedgerFile>)> {
         let Context { lease, clock, .. } = self.context;
-        let now = clock.now();
-        let mut writes = Vec::new();
+        let mut records = Vec::new();
+        let mut sections = Sections::new();
         for (merge, digests) in merges {
             let winners = merge.winners.iter().filter(|winner| kept(winner.op));
             let entries: Vec<_> = winners.map(|winner| (winner.key, winner.version)).collect();
-            writes.push(async move {
-                let ledger: Option<LedgerFile> =
-                    if entries.is_empty() { None } else { Some(ledger::write(lease, &entries, now).await?) };
-                Ok(TableRecord { name: merge.table.name.clone(), digests, ledger })
-            });
+            if !entries.is_empty() {
+                sections.insert(lease.change().ledger_of(&merge.table.name), entries);
+            }
+            records.push(TableRecord { name: merge.table.name.clone(), digests });
         }
-        try_join_all(writes).await
+        Ok((records, ledger::write(lease, sections, clock.now()).await?))
     }
 
     /// `completes` says that every table of this lane will then be at its cut.
@@ -299,8 +305,8 @@ impl<'a> Commit<'a> {
         let Context { lease, abilities, clock, board, .. } = self.context;
         let applied = self.applied.iter().map(|merge| (merge, vec![merge.digest])).collect();
         // A sink that cannot be read back needs every version kept, and only once it has them.
-        let tables = self.records(applied, |_| !abilities.is_readable()).await?;
-        let Batch { receipts, advances, counts, records, .. } = std::mem::take(&mut self.batch);
+        let (tables, ledger) = self.records(applied, |_| !abilities.is_readable()).await?;
+        let Batch { receipts, ahead, advances, counts, records, .. } = std::mem::take(&mut self.batch);
         let is_empty = records == 0
             && tables.is_empty()
             && advances.is_empty()
@@ -322,8 +328,10 @@ impl<'a> Commit<'a> {
             cut: self.cut,
             newest: self.lane.progress().newest(),
             tables,
+            ledger,
             stopped: self.stopped.iter().copied().map(name).collect(),
             receipts,
+            ahead,
             advances: advances.into_iter().map(|(id, advance)| (name(id), advance)).collect(),
             letters,
             counts,

@@ -1,25 +1,33 @@
 //! Opens one table in the background: claims it, rebuilds its index, and makes sure that it holds what we left in it.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::sync::{Notify, oneshot};
+use tokio::{
+    sync::{Notify, oneshot},
+    time::timeout,
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    model::{Column, Digest, Fault, Key, Next, Stop, TableSchema, Version},
-    pipeline::context::Context,
-    platform::{Pulse, cpu},
+    model::{Column, Digest, Fault, Key, Next, Stop, TableName, TableSchema, Version},
+    pipeline::context::{Context, OPENINGS_AT_ONCE},
+    platform::{Pulse, Turn, cpu},
     scan::Range,
     schema::classify,
     sink::{Fit, Terms},
     state::TableIndex,
-    store::ledger::{self, LedgerFile},
+    store::{Shelf, ledger},
 };
 
 /// An opening may take any time, but not this long without a sign of life.
 const SILENCE_LIMIT: Duration = Duration::from_secs(300);
+/// An opening that has been silent for this long no longer holds up others.
+pub const QUIET: Duration = Duration::from_secs(30);
+/// A large table holds several row groups in memory, and so counts for up to this many small ones.
+const MOST_WEIGHT: usize = OPENINGS_AT_ONCE / 4;
+const KEYS_A_WEIGHT: usize = 20_000;
 
 pub struct Opening {
     outcome: oneshot::Receiver<Result<Opened>>,
@@ -30,15 +38,20 @@ pub struct Opening {
 pub struct Opened {
     pub index: TableIndex,
     pub pending_deletes: Vec<(Key, Version)>,
-    /// Files with tombstones from the future, which the index lacks. Only the loop may replace files.
-    pub poisoned: Vec<LedgerFile>,
+    /// It has tombstones from the future, which the index lacks. Only the loop may replace their files.
+    pub is_poisoned: bool,
 }
 
 impl Opening {
-    pub fn start(context: Arc<Context>, schema: Arc<TableSchema>, ended: Arc<Notify>) -> Self {
+    pub fn start(
+        context: Arc<Context>,
+        schema: Arc<TableSchema>,
+        shelf: Arc<Shelf>,
+        ended: Arc<Notify>,
+    ) -> Self {
         let (sender, outcome) = oneshot::channel();
         let pulse = Pulse::default();
-        let opener = Opener { context, schema, pulse: pulse.clone() };
+        let opener = Opener { context, schema, shelf, pulse: pulse.clone() };
         let task = tokio::spawn(async move {
             let outcome = tokio::select! {
                 biased;
@@ -72,6 +85,7 @@ impl Opening {
 struct Opener {
     context: Arc<Context>,
     schema: Arc<TableSchema>,
+    shelf: Arc<Shelf>,
     pulse: Pulse,
 }
 
@@ -87,7 +101,7 @@ impl Opener {
         let fit = context.sink.check(schema, &context.writer.mirror, &terms).await?;
         self.pulse.beat();
         let exists = fit.is_some();
-        let fit = fit.unwrap_or_default();
+        let fit = fit.unwrap_or(Fit { rows: Some(0), ..Fit::default() });
         context.lease.change().note_target(schema, exists, context.can_scan());
         if !terms.may_discard && !stored.is_approved {
             self.refuse_new_types(&fit)?;
@@ -100,6 +114,36 @@ impl Opener {
             self.meet_damage("has been dropped").await?;
         }
 
+        let turn = self.wait_for_room(fit.rows).await;
+        let mut loading = pin!(self.load(terms));
+        tokio::select! {
+            biased;
+            opened = &mut loading => return opened,
+            () = self.pulse.silent_for(QUIET) => drop(turn),
+        }
+        loading.await
+    }
+
+    async fn wait_for_room(&self, rows: Option<usize>) -> Turn<'_> {
+        let tombstones: usize = {
+            let manifest = self.context.lease.manifest();
+            let ids = &manifest.table(&self.schema.name).ledgers;
+            let own = manifest.ledger.iter().filter(|file| file.only.is_some() && file.may_hold(ids));
+            own.map(|file| file.entries).sum()
+        };
+        let weight = rows.map_or(MOST_WEIGHT, |rows| 1 + rows.saturating_add(tombstones) / KEYS_A_WEIGHT);
+        loop {
+            let turn = timeout(QUIET / 6, self.context.openings.enter(weight.min(MOST_WEIGHT))).await;
+            // Waiting for others that are at work is no silence.
+            self.pulse.beat();
+            if let Ok(turn) = turn {
+                return turn;
+            }
+        }
+    }
+
+    async fn load(&self, terms: Terms) -> Result<Opened> {
+        let Self { context, schema, .. } = self;
         let index = match self.claim(&terms).await {
             Ok(index) => index,
             Err(error) if Stop::of(&error).is_some() => return Err(error),
@@ -176,7 +220,7 @@ impl Opener {
     }
 
     async fn claim(&self, terms: &Terms) -> Result<TableIndex> {
-        let Self { context, schema, pulse } = self;
+        let Self { context, schema, pulse, .. } = self;
         let mut index = TableIndex::new(schema.clone(), &context.budget, context.ceiling(Version::default()));
         let mut load = |found| {
             pulse.beat();
@@ -188,23 +232,22 @@ impl Opener {
     }
 
     async fn add_tombstones(&self, mut index: TableIndex) -> Result<Opened> {
-        let lease = &self.context.lease;
-        let files = lease.manifest().table(&self.schema.name).ledger.clone();
-        let reads: Vec<_> = files.iter().map(|file| ledger::read(&lease.store, file)).collect();
+        let (ids, files) = self.shelf.borrow_files(&self.schema.name);
+        let reads: Vec<_> = files.iter().map(|file| self.shelf.read(file, &ids)).collect();
         let mut reads = stream::iter(reads).buffered(4);
-        let mut poisoned = Vec::new();
-        for file in &files {
-            let mut tombstones = reads.try_next().await?.unwrap_or_default();
+        let mut is_poisoned = false;
+        while let Some(sections) = reads.try_next().await? {
             self.pulse.beat();
-            tombstones.retain(|(_, version)| *version <= index.ceiling);
-            if tombstones.len() < file.entries {
-                poisoned.push(file.clone());
+            for mut tombstones in sections {
+                let stored = tombstones.len();
+                tombstones.retain(|(_, version)| *version <= index.ceiling);
+                is_poisoned |= tombstones.len() < stored;
+                cpu::in_place(|| index.load_tombstones(&tombstones))?;
             }
-            cpu::in_place(|| index.load_tombstones(&tombstones))?;
         }
         let pending_deletes = cpu::in_place(|| index.finish_loading())?;
         self.pulse.beat();
-        Ok(Opened { index, pending_deletes, poisoned })
+        Ok(Opened { index, pending_deletes, is_poisoned })
     }
 
     fn expects(&self, digest: Digest) -> bool {
@@ -233,7 +276,7 @@ impl Opener {
 
 /// Mends what commit times in the future have left in a table that has just been opened.
 pub async fn heal(context: &Context, opened: &Opened) -> Result<()> {
-    let Opened { index, poisoned, .. } = opened;
+    let Opened { index, is_poisoned, .. } = opened;
     let name = &index.table.name;
     if index.future_rows > 0 {
         tracing::warn!(
@@ -241,17 +284,29 @@ pub async fn heal(context: &Context, opened: &Opened) -> Result<()> {
             index.future_rows
         );
     }
-    if context.can_scan() && (index.future_rows > 0 || !poisoned.is_empty()) {
+    if context.can_scan() && (index.future_rows > 0 || *is_poisoned) {
         context.lease.change().want_full_scans([name], Version::at(context.clock.now()));
     }
-    if !poisoned.is_empty() {
+    if *is_poisoned {
         context.note_healing(&format!("the tombstones of {name}"));
+        drop_tombstones_above(context, name, index.ceiling).await?;
     }
-    for file in poisoned {
-        let mut tombstones = ledger::read(&context.lease.store, file).await?;
-        tombstones.retain(|(_, version)| *version <= index.ceiling);
-        let healed = ledger::write(&context.lease, &tombstones, file.stored_at).await?;
-        context.lease.change().replace_tombstones(name, std::slice::from_ref(file), healed);
+    Ok(())
+}
+
+async fn drop_tombstones_above(context: &Context, name: &TableName, ceiling: Version) -> Result<()> {
+    let lease = &context.lease;
+    let ids = lease.manifest().table(name).ledgers.clone();
+    let files = lease.manifest().ledger.clone();
+    for file in files.into_iter().filter(|file| file.may_hold(&ids)) {
+        let mut sections = ledger::read(&lease.store, &file).await?;
+        for (_, tombstones) in sections.iter_mut().filter(|(id, _)| ids.contains(id)) {
+            tombstones.retain(|(_, version)| *version <= ceiling);
+        }
+        if sections.values().map(Vec::len).sum::<usize>() < file.entries {
+            let healed = ledger::write(lease, sections, file.stored_at).await?;
+            lease.change().replace_tombstones(&[file], healed);
+        }
     }
     Ok(())
 }

@@ -1,27 +1,27 @@
 //! All the tables. They join, open and leave one by one, and no table's index is rebuilt for another.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Result, bail};
-use futures::{StreamExt, stream};
+use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
     Access, Event, State, Table,
-    opening::{self, Opening},
+    opening::{self, Opening, QUIET},
 };
 use crate::{
     model::{Fault, Next, TableId, TableName, Version},
-    pipeline::{context::Context, patience::GIVE_UP_AFTER},
+    pipeline::{
+        context::{Context, OPENINGS_AT_ONCE},
+        patience::GIVE_UP_AFTER,
+    },
     schema::Tables,
     sink::{Pace, STEP_LIMIT},
+    store::Shelf,
 };
 
-/// Each holds several row groups in memory.
-const OPENINGS_AT_ONCE: usize = 4;
-/// An opening that has been silent for this long no longer holds up others.
-const QUIET: Duration = Duration::from_secs(30);
-const UPKEEP_AT_ONCE: usize = 16;
+const UPKEEP_AT_ONCE: usize = 64;
 
 pub struct Roster {
     context: Arc<Context>,
@@ -29,6 +29,10 @@ pub struct Roster {
     /// By name, which is the order in which people see them.
     order: Vec<TableId>,
     opening_ended: Arc<Notify>,
+    /// Set while any table is being opened.
+    shelf: Option<Arc<Shelf>>,
+    /// The first table that the last round of upkeep had no time for.
+    upkeep_from: Option<TableId>,
     /// The highest commit time that any table held when it was opened.
     newest: Version,
 }
@@ -40,6 +44,8 @@ impl Roster {
             tables: BTreeMap::new(),
             order: Vec::new(),
             opening_ended: Arc::default(),
+            shelf: None,
+            upkeep_from: None,
             newest: Version(0),
         }
     }
@@ -149,7 +155,8 @@ impl Roster {
 
     fn start_openings(&mut self) {
         let now = Instant::now();
-        let room = OPENINGS_AT_ONCE.saturating_sub(self.lively_openings());
+        let at_once = OPENINGS_AT_ONCE.min(self.context.sink.tables_at_once());
+        let room = at_once.saturating_sub(self.lively_openings());
         let is_due = |table: &&Table| matches!(table.access, Access::Closed) && table.state.may_try(now);
         let mut due: Vec<_> = self.iter().filter(is_due).collect();
         // Those that have failed must not keep the others from their turn.
@@ -160,9 +167,20 @@ impl Roster {
             due.into_iter().filter_map(|table| table.schema().cloned()).take(room).collect();
         for schema in schemas {
             let id = schema.id;
-            let opening = Opening::start(self.context.clone(), schema, self.opening_ended.clone());
+            let Context { lease, config, .. } = &*self.context;
+            let shelf = self
+                .shelf
+                .get_or_insert_with(|| Shelf::new(lease.clone(), &config.limits.spill_folder).into());
+            let opening =
+                Opening::start(self.context.clone(), schema, shelf.clone(), self.opening_ended.clone());
             self.get_mut(id).access = Access::Opening(opening);
         }
+        self.shelf.take_if(|_| self.tables.values().all(|table| table.opening_silence().is_none()));
+    }
+
+    /// State files that an opening may be about to read.
+    pub fn files_in_use(&self) -> Vec<String> {
+        self.shelf.as_ref().map(|shelf| shelf.lent()).unwrap_or_default()
     }
 
     fn lively_openings(&self) -> usize {
@@ -194,19 +212,34 @@ impl Roster {
         }
     }
 
-    /// A step of upkeep for each table that `pace` gives one for. Returns whether the sink has more to do.
-    pub async fn keep_up(&mut self, pace: impl Fn(&Table) -> Option<Pace>) -> Result<bool> {
+    /// A step of upkeep for each table that `pace` gives one for. None begins after `until`, and the next round
+    /// begins with those that had no turn. Returns whether the sink has more to do for the others.
+    pub async fn keep_up(
+        &mut self,
+        pace: impl Fn(&Table) -> Option<Pace>,
+        until: Option<Instant>,
+    ) -> Result<bool> {
         let board = &self.context.board;
-        let steps: Vec<_> =
+        let at_once = UPKEEP_AT_ONCE.min(self.context.sink.tables_at_once());
+        let mut due: Vec<_> =
             self.tables.values_mut().filter_map(|table| Some((pace(table)?, table))).collect();
-        let steps: Vec<_> = steps.into_iter().map(|(pace, table)| table.keep_up(pace)).collect();
-        let mut steps = stream::iter(steps).buffer_unordered(UPKEEP_AT_ONCE);
+        let first = due.partition_point(|(_, table)| Some(table.id) < self.upkeep_from);
+        due.rotate_left(first);
+        let mut due = due.into_iter();
+        let mut steps: FuturesUnordered<_> =
+            due.by_ref().take(at_once).map(|(pace, table)| table.keep_up(pace)).collect();
         let mut is_busy = false;
         loop {
             board.turning.expect_wait("the sink's upkeep", 3 * STEP_LIMIT);
             let Some(step) = steps.next().await else { break };
             is_busy |= step?;
+            if until.is_none_or(|until| Instant::now() < until)
+                && let Some((pace, table)) = due.next()
+            {
+                steps.push(table.keep_up(pace));
+            }
         }
+        self.upkeep_from = due.next().map(|(_, table)| table.id);
         board.turning.note_turn();
         Ok(is_busy)
     }

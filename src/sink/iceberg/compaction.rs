@@ -12,6 +12,7 @@ use iceberg::spec::{DataFile, Operation};
 use roaring::RoaringBitmap;
 
 use super::{
+    catalog::BEGAN_AT,
     deletes,
     inventory::{Data, FileId},
     policy::{self, Candidate},
@@ -32,6 +33,10 @@ pub struct Inputs {
 }
 
 impl Inputs {
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().map(|(_, data)| data.entry.file.file_size_in_bytes()).sum()
+    }
+
     fn rows(&self) -> u64 {
         self.files.iter().map(|(_, data)| data.live_rows()).sum()
     }
@@ -81,14 +86,16 @@ impl Table {
         jobs
     }
 
-    /// The caller has just refreshed the table, and found no commit of anyone else's.
+    /// `began` is when the rewriting did, in seconds, and `sequence` what its files are named for.
     pub async fn commit_compaction(
         &mut self,
         outputs: Vec<Rewritten>,
         began: i64,
+        sequence: i64,
         writer: &Writer,
-    ) -> Result<Moves, Failure> {
+    ) -> Result<Option<Moves>, Failure> {
         let mut draft = self.draft(writer);
+        draft.remarks.insert(BEGAN_AT.into(), sequence.to_string());
         let (mut dead, mut added) = (BTreeMap::new(), Vec::new());
         for Rewritten { inputs, file } in outputs {
             let (mut gone, mut first) = (RoaringBitmap::new(), 0);
@@ -111,13 +118,16 @@ impl Table {
         }
         let changed = draft.deleting(dead, began).await?;
         draft.replace(changed);
-        // After a failure the table is opened again. Its new claim rules out a late landing, before a
-        // sweep takes the outputs for garbage.
-        let published = self.publish(draft, Operation::Replace, self.builder(), writer).await;
-        published.map_err(|failure| Failure::Stale(failure.into_error()))?;
+        match self.publish(draft, Operation::Replace, self.builder(), &[]).await {
+            Ok(()) => {}
+            Err(Failure::Overtaken(_)) => return self.refresh(writer).await,
+            // The table is opened again. Its new claim rules out a late landing, before a sweep takes the
+            // outputs for garbage.
+            Err(failure) => return Err(Failure::Stale(failure.into_error())),
+        }
         // Reading the keys back costs less than the memory to keep them would.
         let moved = added.into_iter().filter_map(|id| Some((id, self.inventory.data.get(&id)?.clone())));
-        Ok(Moves { rows: self.keys_of(moved.collect(), writer.seed, 2), vacated: None })
+        Ok(Some(Moves { rows: self.keys_of(moved.collect(), writer.seed, 2), vacated: None }))
     }
 }
 

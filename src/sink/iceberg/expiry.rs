@@ -1,48 +1,90 @@
 //! Expires snapshots, and removes the files of ours that no snapshot reaches.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use iceberg::spec::{SnapshotReference, TableMetadata};
-use serde::Deserialize;
+use iceberg::spec::TableMetadata;
+use tokio::time::Instant;
 
 use super::{
+    catalog::History,
     files::{Files, Names, file_name},
-    inventory::{READS_AT_ONCE, manifest, manifest_list},
+    inventory::{Inventory, READS_AT_ONCE, manifest, manifest_list},
+    table::Table,
 };
 
-/// Snapshots that had been superseded by `before_ms`. A reader that began on one has had that
-/// long to finish.
-pub fn superseded(metadata: &TableMetadata, before_ms: i64) -> Result<Vec<i64>> {
-    let successors: HashMap<_, _> =
-        metadata.snapshots().filter_map(|s| Some((s.parent_snapshot_id()?, s.timestamp_ms()))).collect();
-    let mut old: Vec<_> = metadata
-        .snapshots()
-        .filter(|s| Some(s.snapshot_id()) != metadata.current_snapshot_id())
-        .filter(|s| successors.get(&s.snapshot_id()).copied().unwrap_or(s.timestamp_ms()) < before_ms)
-        .map(|s| s.snapshot_id())
-        .collect();
-    if !old.is_empty() {
-        // The crate has no other way to list tags and branches.
-        #[derive(Deserialize)]
-        struct Refs {
-            #[serde(default)]
-            refs: BTreeMap<String, SnapshotReference>,
-        }
-        let Refs { refs } = serde_json::from_slice(&serde_json::to_vec(metadata)?)?;
-        old.retain(|id| refs.values().all(|named| named.snapshot_id != *id));
+#[derive(Debug, thiserror::Error)]
+#[error("the catalog accepted a request to expire snapshots, and kept them")]
+pub struct KeepsSnapshots;
+
+impl Table {
+    /// Empty unless it is for us to clean up.
+    pub fn history(&self) -> Arc<History> {
+        self.loaded.history.clone().filter(|_| self.cleans_up()).unwrap_or_default()
     }
-    Ok(old)
+
+    fn superseded_for(&self, span: Duration) -> Vec<i64> {
+        self.history().superseded_before((self.context.clock.now() - span).timestamp_millis())
+    }
+
+    /// The snapshots that a commit of changes removes as well, which saves a call.
+    pub fn expired_with_commit(&self) -> Vec<i64> {
+        if self.upkeep.expires_alone {
+            Vec::new()
+        } else {
+            self.superseded_for(self.context.config.keep_snapshots)
+        }
+    }
+
+    /// Returns whether they are gone. If not, changes no longer take the risk of going with an expiry.
+    pub fn note_expiry(&mut self, expired: &[i64], is_accepted: bool) -> bool {
+        if expired.is_empty() {
+            return true;
+        }
+        let history = self.history();
+        let are_gone = is_accepted && !expired.iter().any(|&id| history.can_expire(id));
+        self.upkeep.expires_alone = !are_gone;
+        if are_gone {
+            self.upkeep.unswept.get_or_insert((0, Instant::now())).0 += expired.len();
+        }
+        are_gone
+    }
+
+    /// Whether expiry needs a call of its own. Waiting until one snapshot is well overdue expires many at once.
+    pub fn is_expiry_due(&self) -> bool {
+        !self
+            .superseded_for(self.context.config.keep_snapshots.mul_f64(1.1) + Duration::from_secs(1))
+            .is_empty()
+    }
+
+    pub async fn expire(&mut self) -> Result<()> {
+        let expired = self.superseded_for(self.context.config.keep_snapshots);
+        let loaded =
+            self.context.catalog.swap(&self.name, &self.loaded, self.builder().build()?, &expired).await?;
+        ensure!(
+            loaded.metadata.current_snapshot_id() == self.loaded.metadata.current_snapshot_id(),
+            "the table moved"
+        );
+        self.loaded = loaded;
+        ensure!(self.note_expiry(&expired, true), KeepsSnapshots);
+        Ok(())
+    }
 }
 
-/// Removes unreachable files that were written for commits before that of `names`. No commit that could name
+/// Removes unreachable files that were written for the oldest snapshot or before it. No commit that could name
 /// one can still succeed, because the table has moved on from what it was planned on.
-pub async fn sweep(files: &Files, metadata: &TableMetadata, names: &Names) -> Result<()> {
+pub async fn sweep(
+    files: &Files,
+    metadata: &TableMetadata,
+    history: &History,
+    current: Inventory,
+    names: Names,
+) -> Result<()> {
+    let guarding = history.guarding_lists.iter().map(String::as_str);
     let mut reached: HashSet<String> =
-        metadata.snapshots().map(|s| file_name(s.manifest_list()).into()).collect();
-    let lists: Vec<_> =
-        metadata.snapshots().map(|snapshot| manifest_list(files, metadata, snapshot)).collect();
+        current.locations().chain(guarding.clone()).map(|location| file_name(location).into()).collect();
+    let lists: Vec<_> = guarding.map(|list| manifest_list(files, metadata, list)).collect();
     let (mut lists, mut manifests) = (stream::iter(lists).buffer_unordered(READS_AT_ONCE), Vec::new());
     while let Some(list) = lists.try_next().await? {
         let new = list.into_iter().filter(|file| reached.insert(file_name(&file.manifest_path).into()));
@@ -52,6 +94,7 @@ pub async fn sweep(files: &Files, metadata: &TableMetadata, names: &Names) -> Re
     while let Some(manifest) = manifests.try_next().await? {
         reached.extend(manifest.entries.iter().map(|entry| file_name(entry.file.file_path()).to_owned()));
     }
+    let names = Names { sequence: history.oldest_sequence + 1, ..names };
     let mut garbage = files.list(metadata.location()).await?;
     garbage.retain(|file| names.is_earlier(file) && !reached.contains(file_name(file)));
     tracing::debug!(files = garbage.len(), "removing unreferenced files");

@@ -41,7 +41,7 @@ impl Files {
             None => aws.region().await?,
         };
         let vended = Arc::new(Vended { from_catalog: Mutex::default(), own: aws.clone() });
-        let store = objects::bucket(bucket, &region, setting("s3.endpoint"))
+        let store = objects::bucket(bucket, &region, setting("s3.endpoint"), "warehouse")
             .with_credentials(vended.clone())
             .build()?;
         let files = Self { store: Arc::new(store), bucket: Some(bucket.into()), warehouse: None, vended };

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::spec::{
-    self, DataContentType, DataFile, DataFileFormat, ManifestFile, ManifestList, Snapshot, TableMetadata,
+    self, DataContentType, DataFile, DataFileFormat, ManifestFile, ManifestList, TableMetadata,
 };
 use roaring::RoaringBitmap;
 
@@ -93,7 +93,7 @@ impl Inventory {
         let snapshot =
             metadata.current_snapshot().filter(|snapshot| !without.contains(snapshot.manifest_list()));
         let Some(snapshot) = snapshot else { return Ok(Self::default()) };
-        let reads: Vec<_> = manifest_list(files, metadata, snapshot)
+        let reads: Vec<_> = manifest_list(files, metadata, snapshot.manifest_list())
             .await?
             .into_iter()
             .filter(|file| !without.contains(&file.manifest_path))
@@ -156,7 +156,7 @@ impl Inventory {
 
     pub async fn has_files(files: &Files, metadata: &TableMetadata) -> Result<bool> {
         let Some(snapshot) = metadata.current_snapshot() else { return Ok(false) };
-        Ok(manifest_list(files, metadata, snapshot)
+        Ok(manifest_list(files, metadata, snapshot.manifest_list())
             .await?
             .iter()
             .any(|m| m.has_added_files() || m.has_existing_files()))
@@ -166,17 +166,10 @@ impl Inventory {
 pub async fn manifest_list(
     files: &Files,
     metadata: &TableMetadata,
-    snapshot: &Snapshot,
+    location: &str,
 ) -> Result<Vec<ManifestFile>> {
-    let list = ManifestList::parse_with_version(
-        &files.get(snapshot.manifest_list()).await?,
-        metadata.format_version(),
-    );
-    Ok(list
-        .with_context(|| format!("cannot read {}", snapshot.manifest_list()))?
-        .consume_entries()
-        .into_iter()
-        .collect())
+    let list = ManifestList::parse_with_version(&files.get(location).await?, metadata.format_version());
+    Ok(list.with_context(|| format!("cannot read {location}"))?.consume_entries().into_iter().collect())
 }
 
 pub async fn manifest(files: &Files, file: ManifestFile) -> Result<Manifest> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use arrow_array::{RecordBatch, new_null_array};
 use arrow_schema::SchemaRef;
 use iceberg::{
@@ -65,6 +65,12 @@ impl Layout {
 
     pub fn arrow(&self) -> &SchemaRef {
         &self.all.arrow
+    }
+
+    /// From a batch for a data file to its key columns and version.
+    pub fn key_of(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+        let places = self.key.ids.iter().map(|id| self.all.ids.iter().position(|other| other == id));
+        Ok(rows.project(&places.collect::<Option<Vec<_>>>().context("the table lacks a key column")?)?)
     }
 
     /// From a batch of changes to a batch for a data file.

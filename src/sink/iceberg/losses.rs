@@ -26,7 +26,7 @@ pub async fn find_all(files: &Files, metadata: &TableMetadata) -> Result<BTreeSe
     if !lost.is_empty() {
         return Ok(lost);
     }
-    for file in manifest_list(files, metadata, snapshot).await? {
+    for file in manifest_list(files, metadata, snapshot.manifest_list()).await? {
         if files.exists(&file.manifest_path).await? {
             let entries = manifest(files, file).await?.entries;
             let locations = entries.iter().map(|entry| entry.file.file_path().to_owned()).collect();

@@ -2,7 +2,9 @@
 
 #![allow(clippy::disallowed_methods, reason = "an adapter: it names files and snapshots, and signs requests")]
 
+mod carrying;
 mod catalog;
+mod commit;
 mod compaction;
 mod deletes;
 mod evolution;
@@ -12,6 +14,7 @@ mod inventory;
 mod joining;
 mod layout;
 mod losses;
+mod opening;
 mod partition;
 mod policy;
 mod read;
@@ -29,7 +32,8 @@ use std::{collections::BTreeSet, sync::Arc};
 use anyhow::{Result, anyhow};
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use catalog::Catalog;
+use carrying::Allowance;
+use catalog::{Catalog, Loaded};
 use files::Files;
 use futures::{
     StreamExt, TryStreamExt,
@@ -45,17 +49,19 @@ use super::{
     open_tables::OpenTables,
 };
 use crate::{
-    config::IcebergConfig,
+    config::{CatalogConfig, IcebergConfig, Limits},
     model::{Clock, TableId, TableName, TableSchema, Version},
-    platform::aws::Aws,
+    platform::{Gate, aws::Aws},
     state::{Found, Merge},
 };
 
+pub use expiry::KeepsSnapshots;
 pub use layout::check_partitioning;
-pub use upkeep::KeepsSnapshots;
 
-/// Tables worked on at once; each spends most of its time waiting for storage.
-const TABLES_AT_ONCE: usize = 16;
+/// Tables worked on at once. Each mostly waits, and their memory and catalog calls have limits of their own.
+const TABLES_AT_ONCE: usize = 256;
+/// Each that waits for a local disk takes a thread.
+const LOCAL_TABLES_AT_ONCE: usize = 16;
 
 pub struct Iceberg {
     context: Arc<Context>,
@@ -71,22 +77,32 @@ struct Context {
     /// S3 Tables expires snapshots and removes files itself, and lets nobody else list or delete.
     is_s3_tables: bool,
     row_group_bytes: usize,
-    /// One background job runs at a time, so that commits keep a core. Each is a task of its own.
-    #[expect(clippy::disallowed_types)]
-    background: tokio::sync::Semaphore,
+    /// For the keys of rows that one batch carries over.
+    carried_bytes: usize,
+    /// Memory for the data files that commits are writing.
+    writing: Gate,
+    background: Gate,
+}
+
+impl Context {
+    /// Whether it is for us to expire the table's snapshots and delete its files.
+    fn cleans_up(&self, table: &Loaded) -> bool {
+        !self.is_s3_tables && table.allows_deleting()
+    }
 }
 
 impl Iceberg {
-    pub async fn new(config: &IcebergConfig, aws: Aws, row_group_bytes: usize, clock: Clock) -> Result<Self> {
+    pub async fn new(config: &IcebergConfig, aws: Aws, limits: &Limits, clock: Clock) -> Result<Self> {
         let context = Context {
             catalog: catalog::open(&config.catalog, &aws).await?,
             is_s3_tables: config.catalog.is_s3_tables(),
             config: config.clone(),
             aws,
             clock,
-            row_group_bytes,
-            #[expect(clippy::disallowed_types)]
-            background: tokio::sync::Semaphore::new(1),
+            row_group_bytes: limits.row_group_bytes(),
+            carried_bytes: limits.batch_bytes() * 2 / 3,
+            writing: Gate::new(3 * limits.row_group_bytes()),
+            background: Gate::new(upkeep::BACKGROUND_PLACES),
         };
         Ok(Self { context: Arc::new(context), tables: OpenTables::default() })
     }
@@ -96,13 +112,14 @@ impl Iceberg {
         merge: &Merge,
         cut: Option<Version>,
         writer: &Writer,
+        allowance: &Allowance,
         deadline: Instant,
     ) -> Outcome {
         let mut table = match self.tables.take(merge.table.id) {
             Ok(table) => table,
             Err(error) => return Outcome::Stale(error),
         };
-        let Ok(outcome) = timeout_at(deadline, table.commit(merge, writer, cut)).await else {
+        let Ok(outcome) = timeout_at(deadline, table.commit(merge, writer, cut, allowance)).await else {
             return Outcome::Stale(anyhow!("the commit to {} took too long", table.name));
         };
         self.tables.put(merge.table.id, table);
@@ -114,6 +131,13 @@ impl Iceberg {
 impl Sink for Iceberg {
     fn abilities(&self) -> Abilities {
         Abilities { reader: Some(self.context.clone()), commits_together: false }
+    }
+
+    fn tables_at_once(&self) -> usize {
+        match self.context.config.catalog {
+            CatalogConfig::Sqlite { .. } => LOCAL_TABLES_AT_ONCE,
+            CatalogConfig::Rest(_) => TABLES_AT_ONCE,
+        }
     }
 
     async fn check(&self, table: &TableSchema, mirror: &str, terms: &Terms) -> Result<Option<Fit>> {
@@ -130,7 +154,9 @@ impl Sink for Iceberg {
                 table.target
             );
         }
-        Ok(Some(evolution.fit))
+        let summary = loaded.metadata.current_snapshot().map(|it| &it.summary().additional_properties);
+        let rows = summary.map_or(Some(0), |summary| summary.get("total-records")?.parse().ok());
+        Ok(Some(Fit { rows, ..evolution.fit }))
     }
 
     async fn holds(&self, target: &TableName, mirror: &str) -> Result<bool> {
@@ -167,14 +193,16 @@ impl Sink for Iceberg {
 
     async fn commit(&self, merges: &[Merge], cuts: Cuts, writer: &Writer) -> Result<Vec<Outcome>> {
         let deadline = Instant::now() + commit_limit(merges);
+        let allowance = &Allowance::new(self.context.carried_bytes);
         let mut commits = Vec::new();
         for (at, merge) in merges.iter().enumerate() {
-            commits.push(
-                async move { (at, self.commit_table(merge, cuts.these_tables, writer, deadline).await) },
-            );
+            commits.push(async move {
+                (at, self.commit_table(merge, cuts.these_tables, writer, allowance, deadline).await)
+            });
         }
         // Unordered, so that a slow table takes up one place and no more.
-        let mut outcomes: Vec<_> = stream::iter(commits).buffer_unordered(TABLES_AT_ONCE).collect().await;
+        let mut outcomes: Vec<_> =
+            stream::iter(commits).buffer_unordered(self.tables_at_once()).collect().await;
         outcomes.sort_by_key(|(at, _)| *at);
         Ok(outcomes.into_iter().map(|(_, outcome)| outcome).collect())
     }
@@ -184,7 +212,9 @@ impl Sink for Iceberg {
             Ok(table) => table,
             Err(error) => return Upkept::Stale(error),
         };
-        let Ok(upkept) = timeout(STEP_LIMIT, table.upkeep(pace, writer)).await else {
+        let Ok(upkept) =
+            timeout(STEP_LIMIT, table.upkeep(pace, self.tables.count() as u32 + 1, writer)).await
+        else {
             return Upkept::Stale(anyhow!("upkeep of {} took too long", table.name));
         };
         self.tables.put(id, table);

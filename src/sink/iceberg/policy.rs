@@ -11,6 +11,7 @@ const TINY_BYTES: u64 = 256 << 10;
 const FULL_BYTES: u64 = 32 << 20;
 const OUTPUT_BYTES: u64 = 256 << 20;
 const MAX_INPUTS: usize = 256;
+const MAX_CARRIED_FILES: usize = 16;
 
 /// How many of a data file's delete files, largest first, stay as they are when `new` more of
 /// its rows are deleted. The rest are folded into the new one.
@@ -31,6 +32,21 @@ pub fn manifests_to_keep(sizes: &[usize], full: usize) -> usize {
         merged += sizes[keep];
     }
     keep
+}
+
+/// Which files, given with their sizes, a commit takes into its own: all of a small table's, and of a larger
+/// table only the few that the last commits wrote.
+pub fn to_carry<Id: Ord>(mut files: Vec<(u64, Id)>, small_table_bytes: u64) -> Vec<Id> {
+    let is_small = files.iter().map(|(bytes, _)| bytes).sum::<u64>() <= small_table_bytes;
+    let room = if is_small { small_table_bytes } else { small_table_bytes / 8 };
+    files.retain(|(bytes, _)| *bytes <= room);
+    files.sort_unstable();
+    let mut taken = 0;
+    let fitting = files.into_iter().take_while(|(bytes, _)| {
+        taken += bytes;
+        taken <= room
+    });
+    fitting.map(|(_, id)| id).take(MAX_CARRIED_FILES).collect()
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -110,6 +126,14 @@ mod tests {
     fn a_much_deleted_file_is_rewritten_sooner_once_caught_up() {
         let files = [file(1, 20 << 20, 60), Candidate { is_overdue: true, ..file(2, 1000, 90) }];
         assert_eq!((ids(&files, true), ids(&files, false)), (vec![2], vec![1, 2]));
+    }
+
+    #[test]
+    fn a_small_table_is_carried_whole_and_a_larger_one_only_in_its_smallest_files() {
+        let files = vec![(600, 'a'), (40, 'b'), (50, 'c'), (30, 'd')];
+        assert_eq!(to_carry(files.clone(), 720), ['d', 'b', 'c', 'a']);
+        assert_eq!(to_carry(files.clone(), 719), ['d', 'b']);
+        assert!(to_carry(files, 0).is_empty());
     }
 
     #[test]

@@ -30,7 +30,9 @@ use super::{
 use crate::platform::cpu;
 
 const BATCH_ROWS: usize = 8192;
-/// Fetched with a file's footer. That is all of most files that a single commit writes.
+/// A file up to this size is fetched in one request.
+const WHOLE_BYTES: u64 = 512 << 10;
+/// Fetched with a larger file's footer.
 const TAIL_BYTES: u64 = 64 << 10;
 
 /// Fields to read, by id, and the types to give them.
@@ -64,6 +66,23 @@ pub fn live_rows<T: Send + 'static>(
     let groups =
         stream::iter(data).map(open).buffered(READS_AT_ONCE).map_ok(|groups| stream::iter(groups).map(Ok));
     groups.try_flatten().map_ok(move |group: Group| detached(group.read(each.clone()))).boxed()
+}
+
+/// The live rows of these files, or None if their footers say that they hold more than `most_bytes`.
+pub async fn if_small(
+    files: &Files,
+    data: &[(FileId, Arc<Data>)],
+    wanted: &Wanted,
+    most_bytes: u64,
+) -> Result<Option<Vec<RecordBatch>>> {
+    let opened = data.iter().map(|(id, data)| Group::all(files.clone(), *id, data.clone(), wanted.clone()));
+    let groups: Vec<_> = future::try_join_all(opened).await?.into_iter().flatten().collect();
+    if groups.iter().map(Group::decoded_bytes).sum::<u64>() > most_bytes {
+        return Ok(None);
+    }
+    let batches =
+        future::try_join_all(groups.into_iter().map(|group| group.read(|live| Ok(live.rows)))).await?;
+    Ok(Some(batches.concat()))
 }
 
 /// Nothing polls a buffered future while its stream's reader is busy, and its call would time out.
@@ -101,6 +120,13 @@ impl Group {
             Self { source, metadata, number, first_row, file, data, wanted }
         });
         Ok(groups.collect())
+    }
+
+    fn decoded_bytes(&self) -> u64 {
+        let columns = self.metadata.metadata().row_group(self.number).columns().iter();
+        columns
+            .map(|it| it.uncompressed_size().max(it.unencoded_byte_array_data_bytes().unwrap_or(0)) as u64)
+            .sum()
     }
 
     async fn read<T: Send + 'static>(
@@ -182,13 +208,14 @@ struct Source {
 
 impl Source {
     async fn open(store: Arc<dyn ObjectStore>, path: Path, size: u64) -> object_store::Result<Self> {
-        let tail = store.get_range(&path, size.saturating_sub(TAIL_BYTES)..size).await?;
+        let start = if size <= WHOLE_BYTES { 0 } else { size - TAIL_BYTES };
+        let tail = store.get_range(&path, start..size).await?;
         Ok(Self { store, path, size, tail })
     }
 
     /// None unless the whole range lies in the tail.
     fn in_tail(&self, range: &Range<u64>) -> Option<Bytes> {
-        let tail_start = self.size.saturating_sub(TAIL_BYTES);
+        let tail_start = self.size.saturating_sub(self.tail.len() as u64);
         let start = range.start.checked_sub(tail_start)? as usize;
         let end = range.end.checked_sub(tail_start)? as usize;
         self.tail.get(start..end).map(|bytes| self.tail.slice_ref(bytes))

@@ -58,7 +58,7 @@ impl Iceberg {
     /// Whether the open table has only its current snapshot. None if expiry is not left to us.
     pub fn is_expired(&self, table: TableId) -> Option<bool> {
         self.tables.look_at(table, |table| {
-            table.cleans_up().then(|| table.loaded.metadata.snapshots().len() == 1 && !table.is_busy())
+            table.cleans_up().then(|| table.history().snapshots == 1 && !table.is_busy())
         })?
     }
 

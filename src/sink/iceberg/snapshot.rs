@@ -6,7 +6,12 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use bytes::Bytes;
+use futures::{
+    StreamExt, TryStreamExt,
+    future::{join_all, try_join_all},
+    stream,
+};
 use iceberg::{
     io::FileIO,
     spec::{
@@ -33,6 +38,8 @@ pub struct Draft {
     pub names: Names,
     pub inventory: Inventory,
     pub now: Time,
+    /// Entries of the summary that later snapshots do not carry on.
+    pub remarks: HashMap<String, String>,
     files: Files,
     base: Arc<TableMetadata>,
 }
@@ -52,7 +59,15 @@ impl Draft {
         inventory: Inventory,
         now: Time,
     ) -> Self {
-        Self { id: (rand::random::<u64>() >> 1) as i64, names, inventory, now, files, base }
+        Self {
+            id: (rand::random::<u64>() >> 1) as i64,
+            names,
+            inventory,
+            now,
+            remarks: HashMap::new(),
+            files,
+            base,
+        }
     }
 
     fn entry(&self, file: DataFile, spec_id: i32) -> Arc<Entry> {
@@ -115,8 +130,9 @@ impl Draft {
         &mut self,
         operation: Operation,
         schema: &Arc<Schema>,
-        notes: HashMap<String, String>,
+        mut notes: HashMap<String, String>,
     ) -> Result<Snapshot> {
+        notes.extend(self.remarks.drain());
         let entries = self
             .inventory
             .data
@@ -150,11 +166,14 @@ impl Draft {
             writes.extend(
                 entries
                     .chunks(MANIFEST_ENTRIES)
-                    .map(|chunk| self.write_manifest(key, chunk.to_vec(), schema)),
+                    .map(|chunk| self.encode_manifest(key, chunk.to_vec(), schema)),
             );
         }
         let summary = summary(operation, notes, self.id, live.values().copied(), &removed);
-        let manifests: Vec<_> = try_join_all(writes).await?.into_iter().chain(kept).collect();
+        let (mut manifests, encoded): (Vec<_>, Vec<_>) = try_join_all(writes).await?.into_iter().unzip();
+        let mut uploads: Vec<_> =
+            manifests.iter().map(|it| it.file.manifest_path.clone()).zip(encoded).collect();
+        manifests.extend(kept);
 
         let (location, memory) = (self.names.next("metadata", ".list.avro"), FileIO::new_with_memory());
         let (parent, sequence) = (self.base.current_snapshot_id(), self.base.next_sequence_number());
@@ -162,7 +181,10 @@ impl Draft {
             ManifestListWriter::v2(memory.new_output(&location)?.writer().await?, self.id, parent, sequence);
         list.add_manifests(manifests.iter().map(|manifest| manifest.file.clone()))?;
         list.close().await?;
-        self.files.put(&location, memory.new_input(&location)?.read().await?).await?;
+        uploads.push((location.clone(), memory.new_input(&location)?.read().await?));
+        // All of them end before any failure is acted on, so that none lands after the others were discarded.
+        let uploads = uploads.iter().map(|(location, bytes)| self.files.put(location, bytes.clone()));
+        join_all(uploads).await.into_iter().collect::<Result<()>>()?;
         self.inventory.manifests = manifests;
         Ok(Snapshot::builder()
             .with_snapshot_id(self.id)
@@ -175,12 +197,12 @@ impl Draft {
             .build())
     }
 
-    async fn write_manifest(
+    async fn encode_manifest(
         &self,
         (deletes, spec_id): (bool, i32),
         entries: Vec<(bool, Arc<Entry>)>,
         schema: &Arc<Schema>,
-    ) -> Result<Arc<Manifest>> {
+    ) -> Result<(Arc<Manifest>, Bytes)> {
         let spec = self.base.partition_spec_by_id(spec_id).context("a file has an unknown partition spec")?;
         let (location, memory) = (self.names.next("metadata", ".avro"), FileIO::new_with_memory());
         let builder = ManifestWriterBuilder::new(
@@ -202,15 +224,12 @@ impl Draft {
         }
         // It only encodes into memory, and never waits.
         let mut file = cpu::spawn(move || futures::executor::block_on(writer.write_manifest_file())).await?;
-        self.files.put(&location, memory.new_input(&location)?.read().await?).await?;
         file.sequence_number = self.base.next_sequence_number();
         if file.min_sequence_number == UNASSIGNED_SEQUENCE_NUMBER {
             file.min_sequence_number = file.sequence_number;
         }
-        Ok(Arc::new(Manifest {
-            file,
-            entries: entries.into_iter().filter_map(|(is_live, entry)| is_live.then_some(entry)).collect(),
-        }))
+        let entries = entries.into_iter().filter_map(|(is_live, entry)| is_live.then_some(entry)).collect();
+        Ok((Arc::new(Manifest { file, entries }), memory.new_input(&location)?.read().await?))
     }
 }
 

@@ -3,12 +3,12 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    compaction::{Rewritten, rewrite},
+    compaction::{Inputs, Rewritten, rewrite},
     deletes, expiry, losses,
     table::{Failure, Table},
 };
@@ -17,37 +17,48 @@ use crate::{
     state::Moves,
 };
 
-/// An idle table is loaded this often, to notice others' commits and renew credentials.
+/// An idle table is loaded this often, to notice what others have done to it.
 const LOOK_EVERY: Duration = Duration::from_secs(30);
-/// A few files are looked for this often, in turn. Each look is a request that is paid for.
+/// A few files are looked for this often, in turn.
 const PATROL_EVERY: Duration = Duration::from_secs(60);
 const FILES_A_PATROL: usize = 4;
+/// Requests are paid for, so among many tables each waits longer: this much for every table that is open.
+const LOOK_SPACING: Duration = Duration::from_millis(500);
+const PATROL_SPACING: Duration = Duration::from_secs(8);
+/// Nothing is expired or deleted on an older sight of the table: someone may have tagged it, or forbidden that.
+const FRESH: Duration = Duration::from_secs(5);
+/// Deleted rows come due with time alone.
+const PLAN_EVERY: Duration = Duration::from_secs(30);
+/// Small jobs mostly wait for storage, and take one place each. Two large ones never fit, so commits keep a core.
+pub const BACKGROUND_PLACES: usize = 16;
+const LARGE_JOB_PLACES: usize = BACKGROUND_PLACES / 2 + 1;
+const SMALL_JOB_BYTES: u64 = 1 << 20;
+const SMALL_JOB_FILES: usize = 1000;
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(30);
 const SWEEP_WITHIN: Duration = Duration::from_secs(3600);
 /// Time for the compaction that an overdue row has set off.
 const ERASURE_GRACE: Duration = Duration::from_secs(30);
 
-#[derive(Debug, thiserror::Error)]
-#[error("the catalog accepted a request to expire snapshots, and kept them")]
-pub struct KeepsSnapshots;
-
 pub struct Upkeep {
     compaction: Option<Compaction>,
-    /// The pace for which the table, as it is now, was found to need no compaction.
-    settled: Option<Pace>,
+    /// The pace for which the table, as it is now, was found to need no compaction, and when.
+    settled: Option<(Pace, Instant)>,
     sweep: Option<AbortOnDropHandle<Result<()>>>,
     /// Snapshots expired since the last sweep, and when the first of them was.
-    unswept: Option<(usize, Instant)>,
+    pub unswept: Option<(usize, Instant)>,
+    /// An expiry has failed, so it must succeed by itself before it goes with changes again.
+    pub expires_alone: bool,
     /// A step has failed, perhaps in a sweep, and perhaps leaving files to sweep.
     must_sweep: bool,
     rests_until: Instant,
-    patrol_at: Instant,
+    patrolled_at: Instant,
     patrolled_files: usize,
 }
 
 struct Compaction {
     task: AbortOnDropHandle<Result<Vec<Rewritten>>>,
     began: i64,
+    sequence: i64,
 }
 
 impl Default for Upkeep {
@@ -57,9 +68,10 @@ impl Default for Upkeep {
             settled: None,
             sweep: None,
             unswept: None,
+            expires_alone: false,
             must_sweep: false,
             rests_until: Instant::now(),
-            patrol_at: Instant::now() + LOOK_EVERY,
+            patrolled_at: Instant::now(),
             patrolled_files: 0,
         }
     }
@@ -81,11 +93,12 @@ impl Table {
         self.upkeep.compaction.is_some() || self.upkeep.sweep.is_some()
     }
 
-    pub async fn upkeep(&mut self, pace: Pace, writer: &Writer) -> Upkept {
+    /// `tables` is how many are open.
+    pub async fn upkeep(&mut self, pace: Pace, tables: u32, writer: &Writer) -> Upkept {
         if Instant::now() < self.upkeep.rests_until && pace != Pace::Thorough {
             return Upkept::Resting;
         }
-        let failure = match self.step(pace, writer).await {
+        let failure = match self.step(pace, tables, writer).await {
             Ok(Some(moves)) => return Upkept::Moved(moves),
             Ok(None) if self.is_busy() => return Upkept::Busy,
             Ok(None) => return Upkept::Settled,
@@ -94,71 +107,79 @@ impl Table {
         self.upkeep = Upkeep {
             rests_until: Instant::now() + REST_AFTER_FAILURE,
             must_sweep: true,
+            expires_alone: self.upkeep.expires_alone,
             ..Upkeep::default()
         };
+        self.load_at = Some(Instant::now());
         let named = |error: anyhow::Error| error.context(format!("upkeep of {} failed", self.name));
         match failure {
             // A lost file would explain it.
-            Failure::Clean(error) => match self.look_for_files(0, usize::MAX).await {
-                Err(Failure::Stale(loss)) => Upkept::Stale(named(loss)),
+            Failure::Clean(error) => match self.lost_file(0, usize::MAX).await {
+                Ok(Some(loss)) => Upkept::Stale(named(loss)),
                 _ => Upkept::Failed(named(error)),
             },
-            Failure::InDoubt(error) | Failure::Stale(error) => Upkept::Stale(named(error)),
+            Failure::InDoubt(error) | Failure::Overtaken(error) | Failure::Stale(error) => {
+                Upkept::Stale(named(error))
+            }
         }
     }
 
     /// Ends early if rows have moved.
-    async fn step(&mut self, pace: Pace, writer: &Writer) -> Result<Option<Moves>, Failure> {
-        let now = Instant::now();
-        let is_thorough = pace == Pace::Thorough;
-        let patrols = is_thorough || now >= self.upkeep.patrol_at;
-        let has_compacted =
-            self.upkeep.compaction.as_ref().is_some_and(|compaction| compaction.task.is_finished());
-        let expires = self.is_expiry_due()?;
+    async fn step(&mut self, pace: Pace, tables: u32, writer: &Writer) -> Result<Option<Moves>, Failure> {
         if let Some(sweep) = self.upkeep.sweep.take_if(|sweep| sweep.is_finished()) {
             sweep.await.map_err(anyhow::Error::from)??;
         }
-        let sweeps = self.is_sweep_due();
-
-        // Each of them acts on the table as it is now: someone may have compacted it, or forbidden deleting.
-        if patrols || has_compacted || expires || sweeps || now >= self.loaded_at + LOOK_EVERY {
+        let is_suspect = pace == Pace::Thorough || self.patrol(tables).await?;
+        let unseen = self.seen_at.elapsed();
+        if is_suspect
+            || self.is_load_due(writer)
+            || unseen >= LOOK_EVERY.max(LOOK_SPACING * tables)
+            || (unseen >= FRESH && (self.is_expiry_due() || self.is_sweep_due()))
+        {
             if let Some(moves) = self.refresh(writer).await? {
                 return Ok(Some(moves));
             }
-            // Deleted rows come due with time alone.
-            self.upkeep.settled = None;
+            if is_suspect && let Some(loss) = self.lost_file(0, usize::MAX).await? {
+                return Err(Failure::Stale(loss));
+            }
         }
-        if patrols {
-            self.upkeep.patrol_at = now + PATROL_EVERY;
-            let first = self.upkeep.patrolled_files;
-            self.upkeep.patrolled_files += FILES_A_PATROL;
-            self.look_for_files(first, if is_thorough { usize::MAX } else { FILES_A_PATROL }).await?;
-        }
-        if let Some(Compaction { task, began }) = self.upkeep.compaction.take_if(|_| has_compacted) {
+        let finished = self.upkeep.compaction.take_if(|compaction| compaction.task.is_finished());
+        if let Some(Compaction { task, began, sequence }) = finished {
             let outputs = task.await.map_err(anyhow::Error::from)??;
-            return self.commit_compaction(outputs, began, writer).await.map(Some);
+            if let Some(moves) = self.commit_compaction(outputs, began, sequence, writer).await? {
+                return Ok(Some(moves));
+            }
         }
-        if expires && self.cleans_up() {
-            self.expire(writer).await?;
+        while self.is_expiry_due() {
+            self.expire().await?;
         }
-        if (sweeps || expires) && self.is_sweep_due() {
+        if self.is_sweep_due() {
             self.start_sweep(writer);
         }
         self.start_compaction(writer, pace);
         Ok(None)
     }
 
+    /// Returns whether a file seems lost. Someone may only have compacted the table since we saw it.
+    async fn patrol(&mut self, tables: u32) -> Result<bool> {
+        let first = self.upkeep.patrolled_files;
+        let period = PATROL_EVERY.max(PATROL_SPACING * tables);
+        if self.upkeep.patrolled_at.elapsed() < if first == 0 { period / 2 } else { period } {
+            return Ok(false);
+        }
+        self.upkeep.patrolled_at = Instant::now();
+        self.upkeep.patrolled_files += FILES_A_PATROL;
+        Ok(self.lost_file(first, FILES_A_PATROL).await?.is_some())
+    }
+
     /// Looks for up to `count` of the table's files, from the `first` on and round again.
-    async fn look_for_files(&self, first: usize, count: usize) -> Result<(), Failure> {
+    async fn lost_file(&self, first: usize, count: usize) -> Result<Option<anyhow::Error>> {
         let list = self.loaded.metadata.current_snapshot().map(|snapshot| snapshot.manifest_list());
         let mut all: Vec<_> = self.inventory.locations().chain(list).collect();
         let first = first % all.len().max(1);
         all.rotate_left(first);
         let chosen = all.into_iter().take(count).map(str::to_owned).collect();
-        match losses::among(&self.files, chosen).await?.first() {
-            Some(lost) => Err(Failure::Stale(anyhow!("its file {lost} is gone"))),
-            None => Ok(()),
-        }
+        Ok(losses::among(&self.files, chosen).await?.first().map(|lost| anyhow!("its file {lost} is gone")))
     }
 
     pub fn is_erasure_overdue(&self) -> bool {
@@ -169,74 +190,55 @@ impl Table {
     }
 
     fn start_compaction(&mut self, writer: &Writer, pace: Pace) {
-        if self.upkeep.compaction.is_some() || self.upkeep.settled == Some(pace) {
+        let is_settled =
+            self.upkeep.settled.is_some_and(|(at, since)| at == pace && since.elapsed() < PLAN_EVERY);
+        if self.upkeep.compaction.is_some() || is_settled {
             return;
         }
         let jobs = self.plan_compaction(pace == Pace::Hurried);
         if jobs.is_empty() {
-            self.upkeep.settled = Some(pace);
+            self.upkeep.settled = Some((pace, Instant::now()));
             return;
         }
         let context = self.context.clone();
         let to = self.destination(self.names(writer));
         let began = context.clock.now().timestamp();
+        let sequence = to.names.sequence;
+        let is_small = jobs.iter().map(Inputs::bytes).sum::<u64>() <= SMALL_JOB_BYTES;
         let task = tokio::spawn(async move {
-            let _turn = context.background.acquire().await?;
+            let _turn = context.background.enter(if is_small { 1 } else { LARGE_JOB_PLACES }).await;
             let mut outputs = Vec::new();
             for inputs in jobs {
                 outputs.push(rewrite(&to, inputs).await?);
             }
             Ok(outputs)
         });
-        self.upkeep.compaction = Some(Compaction { task: AbortOnDropHandle::new(task), began });
+        self.upkeep.compaction = Some(Compaction { task: AbortOnDropHandle::new(task), began, sequence });
     }
 
-    /// Waiting until one snapshot is well overdue expires many in one commit.
-    fn is_expiry_due(&self) -> Result<bool> {
-        let well_past = self.context.config.keep_snapshots.mul_f64(1.1) + Duration::from_secs(1);
-        let before = (self.context.clock.now() - well_past).timestamp_millis();
-        Ok(self.cleans_up() && !expiry::superseded(&self.loaded.metadata, before)?.is_empty())
-    }
-
-    async fn expire(&mut self, writer: &Writer) -> Result<()> {
-        let before = (self.context.clock.now() - self.context.config.keep_snapshots).timestamp_millis();
-        let expired = expiry::superseded(&self.loaded.metadata, before)?;
-        writer.lease.confirm().await?;
-        let loaded = self.context.catalog.expire(&self.name, &self.loaded, &expired).await?;
-        ensure!(
-            loaded.metadata.current_snapshot_id() == self.loaded.metadata.current_snapshot_id(),
-            "the table moved"
-        );
-        self.loaded = loaded;
-        let is_kept = expired.iter().any(|id| self.loaded.metadata.snapshot_by_id(*id).is_some());
-        ensure!(!is_kept, KeepsSnapshots);
-        let (count, _) = self.upkeep.unswept.get_or_insert((0, Instant::now()));
-        *count += expired.len();
-        Ok(())
-    }
-
-    /// A sweep reads every snapshot, so it waits until there is a like amount to remove. It never
+    /// A sweep lists every file, so it waits until there is a like amount to remove. It never
     /// starts during a compaction, whose inputs and outputs could both look unreferenced.
     fn is_sweep_due(&self) -> bool {
-        let kept = self.loaded.metadata.snapshots().len();
+        let kept = self.history().snapshots;
         let patience = SWEEP_WITHIN.min(self.context.config.purge_deleted_after / 20);
         let is_worthwhile = self
             .upkeep
             .unswept
             .is_some_and(|(count, since)| count * 2 >= kept || since.elapsed() >= patience);
-        (is_worthwhile || self.upkeep.must_sweep) && self.cleans_up() && !self.is_busy()
+        (is_worthwhile || self.upkeep.must_sweep) && kept > 0 && !self.is_busy()
     }
 
     fn start_sweep(&mut self, writer: &Writer) {
         let context = self.context.clone();
         let files = self.files.clone();
         let metadata = self.loaded.metadata.clone();
-        let names = self.names(writer);
+        let (history, current, names) = (self.history(), self.inventory.clone(), self.names(writer));
+        let is_small = current.data.len() <= SMALL_JOB_FILES;
         self.upkeep.unswept = None;
         self.upkeep.must_sweep = false;
         self.upkeep.sweep = Some(AbortOnDropHandle::new(tokio::spawn(async move {
-            let _turn = context.background.acquire().await?;
-            expiry::sweep(&files, &metadata, &names).await
+            let _turn = context.background.enter(if is_small { 1 } else { LARGE_JOB_PLACES }).await;
+            expiry::sweep(&files, &metadata, &history, current, names).await
         })));
     }
 }

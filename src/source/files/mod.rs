@@ -51,7 +51,7 @@ impl Files {
             }
             Location::S3 { .. } => Duration::from_secs(5),
         };
-        Ok(Self { objects: location.open(aws).await?, look_every, clock, board })
+        Ok(Self { objects: location.open(aws, "source").await?, look_every, clock, board })
     }
 
     /// Lists the files and opens one, to try the permissions. Returns how many there are.

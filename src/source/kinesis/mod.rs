@@ -24,6 +24,7 @@ use crate::{
     config::KinesisConfig,
     model::{Clock, Position, Positions, ShardPosition, Start, Stop, Time},
     observe::{Board, Trouble},
+    platform::bill::SdkCalls,
     platform::{aws::Aws, backoff},
 };
 
@@ -55,7 +56,8 @@ impl Kinesis {
         clock: Clock,
         board: Arc<Board>,
     ) -> Result<Self> {
-        let client = aws_sdk_kinesis::Client::new(&*aws.config().await?);
+        let settings = aws_sdk_kinesis::config::Builder::from(&*aws.config().await?);
+        let client = aws_sdk_kinesis::Client::from_conf(settings.interceptor(SdkCalls("kinesis")).build());
         let stream = Stream::new(client, config.stream.clone());
         Ok(Self { stream, consumer: config.consumer.clone(), fetch_bytes, clock, board })
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Change;
 use crate::{
     model::{Advance, ChunkId, Counts, Digest, Positions, Start, TableName, Time, Version},
-    store::{LaneId, Parked, PlaceId, Reading, StoredPiece, ledger::LedgerFile, letters::LetterFile},
+    store::{Ahead, LaneId, Parked, PlaceId, Reading, StoredPiece, ledger::LedgerFile, letters::LetterFile},
 };
 
 /// The manifest must stay small. A copy of a forgotten set is only parked, and in the end a dead letter.
@@ -46,9 +46,12 @@ impl Receipts {
 
     /// Whether there is more than positions, which can wait for the lease's next renewal.
     pub fn is_pressing(&self) -> bool {
-        !(self.completed_chunks.is_empty()
-            && self.failed_chunks.is_empty()
-            && self.replayed_letters.is_empty()
+        self.used_chunks().next().is_some() || self.is_awaited()
+    }
+
+    /// Whether a verb, or a table that is catching up, is waiting for them to be recorded.
+    pub fn is_awaited(&self) -> bool {
+        !(self.replayed_letters.is_empty()
             && self.finished_requests.is_empty()
             && self.closed_places.is_empty())
     }
@@ -69,7 +72,6 @@ impl Receipts {
 pub struct TableRecord {
     pub name: TableName,
     pub digests: Vec<Digest>,
-    pub ledger: Option<LedgerFile>,
 }
 
 pub struct NewPiece {
@@ -85,6 +87,7 @@ pub struct Remembered {
     pub cut: Option<Version>,
     pub newest: Version,
     pub tables: Vec<TableRecord>,
+    pub ledger: Option<LedgerFile>,
     pub pieces: Vec<NewPiece>,
     /// All of them, if there are new ones.
     pub letters: Option<Vec<LetterFile>>,
@@ -96,9 +99,11 @@ pub struct Committed {
     pub cut: Option<Version>,
     pub newest: Version,
     pub tables: Vec<TableRecord>,
+    pub ledger: Option<LedgerFile>,
     /// Tables that did not get their part of the batch.
     pub stopped: Vec<TableName>,
     pub receipts: Receipts,
+    pub ahead: Option<Ahead>,
     pub advances: Vec<(TableName, Advance)>,
     /// All that are left, if some were replayed.
     pub letters: Option<Vec<LetterFile>>,
@@ -125,7 +130,7 @@ impl Change<'_> {
 
     /// Step 2. Tombstones are never named without the cut that they belong to.
     pub fn remember(mut self, remembered: Remembered) {
-        let Remembered { lane, cut, newest, tables, pieces, letters } = remembered;
+        let Remembered { lane, cut, newest, tables, ledger, pieces, letters } = remembered;
         // A table that is rejoining the main lane would start from its place again after a kill.
         let places = tables.iter().filter_map(|table| Some(LaneId::Place(self.0.place_of(&table.name)?.id)));
         for lane in places.chain([lane]).collect::<Vec<_>>() {
@@ -144,7 +149,7 @@ impl Change<'_> {
                     .push(piece);
             }
         }
-        self.record(tables, letters);
+        self.record(tables, ledger, letters);
     }
 
     /// Step 4. The write that moves the checkpoint also keeps the place of each table that it leaves behind.
@@ -158,10 +163,11 @@ impl Change<'_> {
             let checkpoint = &mut reading.checkpoint;
             checkpoint.positions.extend(receipts.positions);
             checkpoint.read_to = receipts.read_to.or(checkpoint.read_to);
+            checkpoint.ahead = committed.ahead;
             checkpoint.newest = newest;
             checkpoint.cut = cut;
         }
-        self.record(committed.tables, committed.letters);
+        self.record(committed.tables, committed.ledger, committed.letters);
         for request in receipts.finished_requests {
             self.finish(request);
         }
@@ -188,12 +194,16 @@ impl Change<'_> {
         }
     }
 
-    fn record(&mut self, tables: Vec<TableRecord>, letters: Option<Vec<LetterFile>>) {
-        for TableRecord { name, digests, ledger } in tables {
-            let state = self.table(name);
-            state.digests = digests;
-            state.ledger.extend(ledger);
+    fn record(
+        &mut self,
+        tables: Vec<TableRecord>,
+        ledger: Option<LedgerFile>,
+        letters: Option<Vec<LetterFile>>,
+    ) {
+        for TableRecord { name, digests } in tables {
+            self.table(name).digests = digests;
         }
+        self.0.ledger.extend(ledger);
         if let Some(letters) = letters {
             self.0.letters = letters;
         }

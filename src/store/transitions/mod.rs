@@ -11,6 +11,7 @@ mod places;
 mod repairs;
 mod scans;
 mod tables;
+mod tombstones;
 
 use std::sync::MutexGuard;
 
@@ -44,6 +45,7 @@ impl Change<'_> {
                 positions: Default::default(),
                 older_positions: None,
                 read_to: None,
+                ahead: None,
                 lost_to_the_future: false,
                 ..reading.checkpoint.clone()
             };
@@ -52,13 +54,15 @@ impl Change<'_> {
         for place in &mut self.0.places {
             place.lost = None;
         }
+        // Versions that were sent would filter out the replay.
+        if !sink_is_readable {
+            self.0.ledger.clear();
+        }
         for state in self.0.tables.values_mut() {
             if std::mem::take(&mut state.damaged) {
                 state.digests.clear();
             }
-            // Versions that were sent would filter out the replay.
             if !sink_is_readable {
-                state.ledger.clear();
                 state.horizon = None;
             }
             // The positions were the only evidence of a gap, if there was one.

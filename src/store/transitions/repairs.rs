@@ -13,12 +13,15 @@ impl Change<'_> {
         let mut wronged = Vec::new();
         for content in lost {
             match content {
-                Content::Tombstones { table, file } => {
+                Content::Tombstones { tables, file } => {
                     // As if they had expired: a change that they would have beaten becomes a dead letter.
-                    let state = self.table(table);
-                    state.ledger.retain(|other| other != file);
-                    state.horizon = state.horizon.max(Some(newest.min(Version::latest_for(file.stored_at))));
-                    wronged.push(table.clone());
+                    self.0.ledger.retain(|other| other != file);
+                    for table in tables {
+                        let state = self.table(table);
+                        state.horizon =
+                            state.horizon.max(Some(newest.min(Version::latest_for(file.stored_at))));
+                    }
+                    wronged.extend(tables.iter().cloned());
                 }
                 Content::Letters(file) => {
                     self.0.letters.retain(|other| other.name != file.name);

@@ -6,7 +6,7 @@ use super::Change;
 use crate::{
     model::{Digest, TableName, TableSchema, Time, Version},
     schema::{Tables, classify},
-    store::{Load, TableState, ledger::LedgerFile},
+    store::{Load, TableState},
 };
 
 impl Change<'_> {
@@ -37,7 +37,7 @@ impl Change<'_> {
         let mut state = self.0.tables.remove(former).unwrap_or_default();
         if let Some(detour) = self.0.tables.remove(&name) {
             // It went to another target meanwhile. Its deletes from then still count.
-            state.ledger.extend(detour.ledger);
+            state.ledgers.extend(detour.ledgers);
             state.horizon = state.horizon.max(detour.horizon);
             state.holds.extend(detour.holds);
             state.doubt = detour.doubt.or(state.doubt);
@@ -64,13 +64,13 @@ impl Change<'_> {
             self.warn_of_missed_changes(table, can_scan);
             // These are facts about the source, or what has been asked for. The rest belonged to the old sink table.
             let state = self.table(&table.name);
-            let TableState { ledger, horizon, doubt, holds, is_approved, is_adopting, .. } =
+            let TableState { ledgers, horizon, doubt, holds, is_approved, is_adopting, .. } =
                 std::mem::take(state);
             let target = table.target.to_string();
             *state = TableState {
                 target,
                 digests: vec![Digest::default()],
-                ledger,
+                ledgers,
                 horizon,
                 doubt,
                 holds,
@@ -150,18 +150,5 @@ impl Change<'_> {
         state.damaged = false;
         state.is_approved = false;
         state.is_adopting = false;
-    }
-
-    pub fn replace_tombstones(mut self, name: impl ToString, old: &[LedgerFile], new: LedgerFile) {
-        let ledger = &mut self.table(name).ledger;
-        ledger.retain(|file| !old.contains(file));
-        ledger.push(new);
-    }
-
-    /// One write both drops them and raises the horizon to the `newest` among them.
-    pub fn expire_tombstones(mut self, name: &TableName, expired: &LedgerFile, newest: Option<Version>) {
-        let state = self.table(name);
-        state.ledger.retain(|file| file != expired);
-        state.horizon = state.horizon.max(newest);
     }
 }

@@ -73,8 +73,9 @@ async fn iceberg(
     target: TableName,
     findings: &mut Findings,
 ) -> Result<String> {
-    // With these, compaction and expiry are due at once.
+    // With these, even a tiny table gets delete files, and compaction and expiry are due at once.
     let eager = IcebergConfig {
+        rewrite_below: 0,
         keep_snapshots: Duration::ZERO,
         purge_deleted_after: Duration::ZERO,
         ..config.clone()

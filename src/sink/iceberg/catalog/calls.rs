@@ -24,6 +24,16 @@ impl Operation {
         }
     }
 
+    /// As a label of the count of requests.
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::LoadTable => "load",
+            Self::UpdateTable => "commit",
+            Self::CreateTable => "create",
+            Self::Config | Self::LoadNamespace | Self::CreateNamespace | Self::DropTable => "other",
+        }
+    }
+
     /// A refusal from S3 Tables names only the first of a call's actions, so we name them all.
     pub fn iam_actions(self, config: &RestConfig) -> Option<&'static str> {
         Some(match (config.flavor, self) {

@@ -3,13 +3,18 @@
 
 mod auth;
 mod calls;
+mod document;
+mod history;
 mod rest;
 mod sqlite;
+mod throttle;
+mod transport;
 
 use std::{collections::HashMap, sync::Arc};
 
 use anyhow::Result;
 use async_trait::async_trait;
+pub use history::{BEGAN_AT, History, NEWEST};
 use iceberg::spec::{Schema, TableMetadata, TableMetadataBuildResult, UnboundPartitionSpec};
 
 use super::warehouse::Warehouse;
@@ -17,7 +22,12 @@ use crate::{config::CatalogConfig, model::TableName, platform::aws::Aws};
 
 #[async_trait]
 pub trait Catalog: Send + Sync {
+    /// It may leave out [`Loaded::history`], which can be megabytes.
     async fn load(&self, name: &TableName) -> Result<Option<Loaded>>;
+
+    async fn load_with_history(&self, name: &TableName) -> Result<Option<Loaded>> {
+        self.load(name).await
+    }
 
     /// It is no error if it exists.
     async fn create_namespace(&self, name: &str) -> Result<()>;
@@ -25,12 +35,15 @@ pub trait Catalog: Send + Sync {
     /// Creates the table and its namespace. It is no error if they exist.
     async fn create(&self, name: &TableName, table: NewTable) -> Result<()>;
 
-    /// Commits `next` only if the table's rows and schema are still those of `base`. After an
-    /// error other than [`NotApplied`] the commit may have happened, or may yet.
-    async fn swap(&self, name: &TableName, base: &Loaded, next: TableMetadataBuildResult) -> Result<Loaded>;
-
-    /// Removes snapshots, on the same terms as [`Self::swap`].
-    async fn expire(&self, name: &TableName, base: &Loaded, snapshots: &[i64]) -> Result<Loaded>;
+    /// Commits `next` and removes the `expired` snapshots, only if the table's rows and schema are still those
+    /// of `base`. After an error other than [`NotApplied`] the commit may have happened, or may yet.
+    async fn swap(
+        &self,
+        name: &TableName,
+        base: &Loaded,
+        next: TableMetadataBuildResult,
+        expired: &[i64],
+    ) -> Result<Loaded>;
 
     /// Leaves the files, except on S3 Tables. Only `check --deep` drops a table.
     async fn drop_table(&self, name: &TableName) -> Result<()>;
@@ -40,9 +53,16 @@ pub trait Catalog: Send + Sync {
 #[error("the commit was not applied")]
 pub struct NotApplied;
 
+/// A cause of [`NotApplied`].
+#[derive(Debug, thiserror::Error)]
+#[error("someone else has changed or dropped the table")]
+pub struct Conflict;
+
 #[derive(Clone)]
 pub struct Loaded {
+    /// It has no snapshot but the current one.
     pub metadata: Arc<TableMetadata>,
+    pub history: Option<Arc<History>>,
     pub location: Option<String>,
     /// `s3.*` settings and credentials that the catalog hands out.
     pub storage: HashMap<String, String>,

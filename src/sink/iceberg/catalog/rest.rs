@@ -1,37 +1,35 @@
 //! The Iceberg REST protocol, which Glue and S3 Tables also speak.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
-use backon::Retryable;
-use bytes::Bytes;
 use iceberg::{
     TableIdent, TableRequirement, TableUpdate,
     spec::{MAIN_BRANCH, TableMetadata, TableMetadataBuildResult},
 };
 use iceberg_catalog_rest::{CommitTableRequest, StorageCredential};
-use reqwest::{Client, Request, StatusCode, Url};
+use reqwest::{StatusCode, Url};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Catalog, Loaded, NewTable, NotApplied, auth::Auth, calls::Operation, new_location};
+use super::{
+    Catalog, Loaded, NewTable,
+    calls::Operation,
+    document::Document,
+    new_location,
+    transport::{Transport, status_of},
+};
 use crate::{
     config::{Flavor, RestConfig},
     model::{Stop, TableName},
-    platform::{
-        aws::{Aws, Call},
-        backoff,
-    },
+    platform::aws::Aws,
 };
-
-const RETRIES: usize = 3;
 
 pub struct Rest {
     config: RestConfig,
     url: Url,
-    client: Client,
-    auth: Auth,
+    transport: Transport,
     /// The address of `namespaces`, and the catalog's storage defaults.
     /// Catalog calls are only ever in streams that are read to their end.
     #[expect(clippy::disallowed_types)]
@@ -40,11 +38,29 @@ pub struct Rest {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct TableReply {
-    metadata: TableMetadata,
+struct TableReply<'a> {
+    #[serde(borrow)]
+    metadata: Document<'a>,
     metadata_location: Option<String>,
     config: Option<HashMap<String, String>>,
     storage_credentials: Option<Vec<StorageCredential>>,
+}
+
+fn read_table(json: &[u8]) -> Result<Loaded> {
+    let reply: TableReply = serde_json::from_slice(json)?;
+    let (metadata, history) = reply.metadata.read()?;
+    let mut storage = reply.config.unwrap_or_default();
+    let folder = format!("{}/", metadata.location());
+    let credentials =
+        reply.storage_credentials.into_iter().flatten().filter(|c| folder.starts_with(&c.prefix));
+    storage.extend(credentials.max_by_key(|c| c.prefix.len()).into_iter().flat_map(|c| c.config));
+    Ok(Loaded {
+        metadata: Arc::new(metadata),
+        history: Some(Arc::new(history)),
+        location: reply.metadata_location,
+        storage,
+        warehouse: None,
+    })
 }
 
 impl Rest {
@@ -64,12 +80,8 @@ impl Rest {
         let url = url.ok_or(Stop::Usage(
             "sink.url: expected an address that starts with https:// or http://".into(),
         ))?;
-        let client = Client::builder()
-            .connect_timeout(Duration::from_secs(5))
-            .timeout(Duration::from_secs(60))
-            .build()?;
-        let auth = Auth::new(config, aws, &client, join(&url, &["v1", "oauth", "tokens"]));
-        Ok(Self { config: config.clone(), url, client, auth, session: Default::default() })
+        let transport = Transport::new(config, aws, join(&url, &["v1", "oauth", "tokens"]))?;
+        Ok(Self { config: config.clone(), url, transport, session: Default::default() })
     }
 
     async fn session(&self) -> Result<&(Url, HashMap<String, String>)> {
@@ -105,111 +117,26 @@ impl Rest {
         Ok(join(&self.session().await?.0, &[&name.schema, "tables", &name.table]))
     }
 
-    async fn update(&self, name: &TableName, base: &Loaded, updates: Vec<TableUpdate>) -> Result<Loaded> {
-        let request = CommitTableRequest {
-            identifier: Some(TableIdent::from_strs([&name.schema, &name.table])?),
-            requirements: requirements(&base.metadata, &updates),
-            updates,
+    async fn load_from(&self, url: Url) -> Result<Option<Loaded>> {
+        let Some(loaded) = self.transport.call(Operation::LoadTable, url, None, read_table).await? else {
+            return Ok(None);
         };
-        let (url, body) = (self.table_url(name).await?, serde_json::to_value(request)?);
-        let reply = self.call(Operation::UpdateTable, url, Some(body)).await?;
-        let reply: TableReply = reply.context("the table has been dropped")?;
-        Ok(Loaded { metadata: Arc::new(reply.metadata), location: reply.metadata_location, ..base.clone() })
+        let mut storage = self.session().await?.1.clone();
+        storage.extend(loaded.storage);
+        if self.config.flavor == Flavor::Plain && !self.config.vended_credentials {
+            storage.remove("s3.access-key-id");
+        }
+        Ok(Some(Loaded { storage, ..loaded }))
     }
 
-    /// None for 404. Every call may be repeated: a commit asserts the snapshot that it was planned on.
-    async fn call<T: DeserializeOwned>(
+    async fn call<T: DeserializeOwned + Send + 'static>(
         &self,
         operation: Operation,
         url: Url,
         body: Option<Value>,
     ) -> Result<Option<T>> {
-        let what = format!("{} {}", operation.method(), url.path());
-        let mut request = self.client.request(operation.method(), url);
-        if self.config.vended_credentials {
-            request = request.header("X-Iceberg-Access-Delegation", "vended-credentials");
-        }
-        let request = body.iter().fold(request, |request, body| request.json(body)).build()?;
-        let mut is_repeat = false;
-        let outcome = (|| self.send(&request, &what))
-            .retry(backoff().take(RETRIES))
-            .when(is_passing)
-            .notify(|error, _| {
-                is_repeat = true;
-                tracing::warn!("{error:#}; trying again");
-            })
-            .await;
-        match outcome {
-            Ok(bytes) if bytes.is_empty() => Ok(Some(serde_json::from_str("null")?)),
-            Ok(bytes) => {
-                serde_json::from_slice(&bytes).with_context(|| format!("cannot read the reply to {what}"))
-            }
-            Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => Ok(None),
-            Err(mut error)
-                if matches!(status_of(&error), Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)) =>
-            {
-                // An earlier attempt may have got through. So may one that is answered 409, by a proxy's retry.
-                if matches!(operation, Operation::UpdateTable) && !is_repeat {
-                    error = error.context(NotApplied);
-                }
-                let warehouse = self.config.warehouse.as_deref().unwrap_or_default();
-                Err(match operation.iam_actions(&self.config) {
-                    Some(actions) => error.context(Call::new(actions, &format!("catalog {warehouse}"))),
-                    None => error,
-                })
-            }
-            Err(error) => Err(error),
-        }
-    }
-
-    async fn send(&self, request: &Request, what: &str) -> Result<Bytes> {
-        let mut has_new_token = false;
-        let reply = loop {
-            let mut attempt = request.try_clone().context("the request is in memory")?;
-            self.auth.sign(&mut attempt).await?;
-            let sent = attempt.headers().clone();
-            let reply = self.client.execute(attempt).await.map_err(reqwest::Error::without_url);
-            let reply = reply.with_context(|| format!("cannot reach the catalog for {what}"))?;
-            // 419 is the protocol's own "token expired".
-            if !matches!(reply.status().as_u16(), 401 | 419) || has_new_token {
-                break reply;
-            }
-            self.auth.replace_token(&sent);
-            has_new_token = true;
-        };
-        let status = reply.status();
-        let bytes = reply.bytes().await.map_err(reqwest::Error::without_url);
-        let bytes = bytes.context("the catalog's reply was cut off")?;
-        if status.is_success() {
-            return Ok(bytes);
-        }
-        let reply: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        let message = reply["error"]["message"].as_str().or(reply["message"].as_str()).unwrap_or_default();
-        // After its first line, AWS's answer to a bad signature quotes the request's session token.
-        let message = message.lines().next().unwrap_or_default();
-        let advice = match status == StatusCode::BAD_REQUEST && message.to_lowercase().contains("credential")
-        {
-            true if self.config.vended_credentials => {
-                " (if it cannot vend credentials, set sink.vended_credentials = false)"
-            }
-            _ => "",
-        };
-        Err(anyhow!(Refused(status)).context(format!("the catalog refused {what}: {message}{advice}")))
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Refused(StatusCode);
-
-fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
-    error.downcast_ref::<Refused>().map(|refused| refused.0)
-}
-
-fn is_passing(error: &anyhow::Error) -> bool {
-    match status_of(error) {
-        Some(status) => matches!(status.as_u16(), 408 | 429 | 500 | 502..=504),
-        None => error.is::<reqwest::Error>(),
+        let read = |json: &[u8]| Ok(serde_json::from_slice(if json.is_empty() { b"null" } else { json })?);
+        self.transport.call(operation, url, body, read).await
     }
 }
 
@@ -230,22 +157,13 @@ fn join(base: &Url, segments: &[&str]) -> Url {
 #[async_trait]
 impl Catalog for Rest {
     async fn load(&self, name: &TableName) -> Result<Option<Loaded>> {
-        let Some(reply): Option<TableReply> =
-            self.call(Operation::LoadTable, self.table_url(name).await?, None).await?
-        else {
-            return Ok(None);
-        };
-        let mut storage = self.session().await?.1.clone();
-        storage.extend(reply.config.unwrap_or_default());
-        let folder = format!("{}/", reply.metadata.location());
-        let credentials =
-            reply.storage_credentials.into_iter().flatten().filter(|c| folder.starts_with(&c.prefix));
-        storage.extend(credentials.max_by_key(|c| c.prefix.len()).into_iter().flat_map(|c| c.config));
-        if self.config.flavor == Flavor::Plain && !self.config.vended_credentials {
-            storage.remove("s3.access-key-id");
-        }
-        let (metadata, location) = (Arc::new(reply.metadata), reply.metadata_location);
-        Ok(Some(Loaded { metadata, location, storage, warehouse: None }))
+        let mut url = self.table_url(name).await?;
+        url.set_query(Some("snapshots=refs"));
+        Ok(self.load_from(url).await?.map(|loaded| Loaded { history: None, ..loaded }))
+    }
+
+    async fn load_with_history(&self, name: &TableName) -> Result<Option<Loaded>> {
+        self.load_from(self.table_url(name).await?).await
     }
 
     async fn create_namespace(&self, name: &str) -> Result<()> {
@@ -276,16 +194,27 @@ impl Catalog for Rest {
         )
     }
 
-    async fn swap(&self, name: &TableName, base: &Loaded, next: TableMetadataBuildResult) -> Result<Loaded> {
-        let updates =
+    async fn swap(
+        &self,
+        name: &TableName,
+        base: &Loaded,
+        next: TableMetadataBuildResult,
+        expired: &[i64],
+    ) -> Result<Loaded> {
+        let changes =
             next.changes.into_iter().filter_map(|update| for_java(update, &base.metadata, &next.metadata));
-        self.update(name, base, updates.collect()).await
-    }
-
-    async fn expire(&self, name: &TableName, base: &Loaded, snapshots: &[i64]) -> Result<Loaded> {
         // Before Iceberg 1.9, one update removes exactly one snapshot.
-        let updates = snapshots.iter().map(|&id| TableUpdate::RemoveSnapshots { snapshot_ids: vec![id] });
-        self.update(name, base, updates.collect()).await
+        let removals = expired.iter().map(|&id| TableUpdate::RemoveSnapshots { snapshot_ids: vec![id] });
+        let updates: Vec<_> = changes.chain(removals).collect();
+        let request = CommitTableRequest {
+            identifier: Some(TableIdent::from_strs([&name.schema, &name.table])?),
+            requirements: requirements(&base.metadata, &updates),
+            updates,
+        };
+        let (url, body) = (self.table_url(name).await?, serde_json::to_value(request)?);
+        let reply = self.transport.call(Operation::UpdateTable, url, Some(body), read_table).await?;
+        let loaded = reply.context("the table has been dropped")?;
+        Ok(Loaded { storage: base.storage.clone(), ..loaded })
     }
 
     async fn drop_table(&self, name: &TableName) -> Result<()> {

@@ -10,14 +10,16 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
+use bytes::Bytes;
 use iceberg::spec::{
     FormatVersion, SortOrder, TableMetadata, TableMetadataBuildResult, TableMetadataBuilder,
 };
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
-use super::{Catalog, Loaded, NewTable, NotApplied, new_location};
+use super::{Catalog, Conflict, Loaded, NewTable, NotApplied, document::Document, new_location};
 use crate::{
     model::TableName,
+    platform::cpu,
     sink::iceberg::{files::Files, warehouse::Warehouse},
 };
 
@@ -72,22 +74,39 @@ impl Sqlite {
         .await?
     }
 
-    async fn write_metadata(&self, metadata: &TableMetadata, version: u64) -> Result<String> {
+    async fn write_metadata(&self, metadata: &TableMetadata, version: u64, json: Bytes) -> Result<String> {
         let location =
             format!("{}/metadata/{version:05}-{}.metadata.json", metadata.location(), uuid::Uuid::new_v4());
-        self.files.put(&location, serde_json::to_vec(metadata)?.into()).await?;
+        self.files.put(&location, json).await?;
         Ok(location)
     }
 
-    fn remember(&self, name: &TableName, metadata: TableMetadata, location: String) -> Loaded {
+    /// Writes the file that follows the one at `old`, and returns where it is and what it holds.
+    async fn write_next(&self, old: &str, next: TableMetadata, expired: &[i64]) -> Result<(String, Bytes)> {
+        let (old_json, expired) = (self.files.get(old).await?, expired.to_vec());
+        let (json, next) = cpu::spawn(move || {
+            let json = serde_json::from_slice::<Document>(&old_json)?.followed_by(&next, &expired)?;
+            anyhow::Ok((Bytes::from(json), next))
+        })
+        .await?;
+        let version = old.rsplit('/').next().and_then(|file| file.split('-').next()?.parse::<u64>().ok());
+        let location =
+            self.write_metadata(&next, version.map_or(0, |version| version + 1), json.clone()).await?;
+        Ok((location, json))
+    }
+
+    async fn remember(&self, name: &TableName, json: Bytes, location: String) -> Result<Loaded> {
+        let read = cpu::spawn(move || serde_json::from_slice::<Document>(&json)?.read());
+        let (metadata, history) = read.await.context(location.clone())?;
         let loaded = Loaded {
             metadata: Arc::new(metadata),
+            history: Some(Arc::new(history)),
             location: Some(location),
             storage: HashMap::new(),
             warehouse: Some(Warehouse(self.warehouse.clone())),
         };
         self.cache.lock().expect("no panic").insert(name.clone(), loaded.clone());
-        loaded
+        Ok(loaded)
     }
 }
 
@@ -107,8 +126,7 @@ impl Catalog for Sqlite {
         if let Some(cached) = cached.filter(|cached| cached.location.as_ref() == Some(&location)) {
             return Ok(Some(cached));
         }
-        let metadata = serde_json::from_slice(&self.files.get(&location).await?).context(location.clone())?;
-        Ok(Some(self.remember(name, metadata, location)))
+        self.remember(name, self.files.get(&location).await?, location).await.map(Some)
     }
 
     /// A namespace is only a row, which comes with its first table.
@@ -127,7 +145,8 @@ impl Catalog for Sqlite {
             FormatVersion::V2,
             new.properties,
         )?;
-        let location = self.write_metadata(&builder.build()?.metadata, 0).await?;
+        let metadata = builder.build()?.metadata;
+        let location = self.write_metadata(&metadata, 0, serde_json::to_vec(&metadata)?.into()).await?;
         let TableName { schema, table } = name.clone();
         self.with(move |db| {
             db.execute("INSERT OR IGNORE INTO iceberg_namespace_properties VALUES ('default', ?1, 'exists', 'true')", [&schema])?;
@@ -141,10 +160,19 @@ impl Catalog for Sqlite {
         .map(drop)
     }
 
-    async fn swap(&self, name: &TableName, base: &Loaded, next: TableMetadataBuildResult) -> Result<Loaded> {
+    async fn swap(
+        &self,
+        name: &TableName,
+        base: &Loaded,
+        next: TableMetadataBuildResult,
+        expired: &[i64],
+    ) -> Result<Loaded> {
+        // The update alone would succeed in a catalog file that has been deleted.
+        if self.load(name).await.context(NotApplied)?.and_then(|now| now.location) != base.location {
+            return Err(anyhow!(Conflict).context(NotApplied));
+        }
         let old = base.location.clone().unwrap_or_default();
-        let version = old.rsplit('/').next().and_then(|file| file.split('-').next()?.parse::<u64>().ok());
-        let location = self.write_metadata(&next.metadata, version.map_or(0, |version| version + 1)).await?;
+        let (location, json) = self.write_next(&old, next.metadata, expired).await.context(NotApplied)?;
         let (TableName { schema, table }, new) = (name.clone(), location.clone());
         let sql = format!(
             "UPDATE iceberg_tables SET metadata_location = ?3, previous_metadata_location = ?4
@@ -161,7 +189,7 @@ impl Catalog for Sqlite {
         };
         let refusal = match updated {
             Ok(1) => None,
-            Ok(_) => Some(anyhow!("someone else committed first")),
+            Ok(_) => Some(anyhow!(Conflict)),
             Err(error) if is_refusal(&error) => Some(error),
             Err(error) => return Err(error),
         };
@@ -173,12 +201,7 @@ impl Catalog for Sqlite {
             let expired = next.expired_metadata_logs.into_iter().map(|log| log.metadata_file);
             self.files.delete(expired.collect()).await.ok();
         }
-        Ok(self.remember(name, next.metadata, location))
-    }
-
-    async fn expire(&self, name: &TableName, base: &Loaded, snapshots: &[i64]) -> Result<Loaded> {
-        let builder = TableMetadata::clone(&base.metadata).into_builder(base.location.clone());
-        self.swap(name, base, builder.remove_snapshots(snapshots).build()?).await
+        self.remember(name, json, location).await
     }
 
     async fn drop_table(&self, name: &TableName) -> Result<()> {

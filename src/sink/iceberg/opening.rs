@@ -1,0 +1,125 @@
+//! Creates or reshapes a table, reads its keys, and claims it.
+
+use std::{collections::HashMap, sync::Arc};
+
+use anyhow::{Context as _, Result};
+use futures::TryStreamExt;
+use iceberg::spec::{Operation, Snapshot};
+use tokio::time::Instant;
+
+use super::{
+    Context,
+    catalog::{Loaded, NEWEST},
+    commit::CUT,
+    evolution::{self, Evolution},
+    files::Files,
+    inventory::Inventory,
+    joining,
+    layout::{self, Layout},
+    read,
+    table::{Failure, Table, renewal_time},
+    upkeep::Upkeep,
+};
+use crate::{
+    model::{TableSchema, Version},
+    sink::{Terms, Writer},
+    state::Found,
+};
+
+impl Table {
+    pub async fn open(
+        context: Arc<Context>,
+        schema: &TableSchema,
+        terms: &Terms,
+        writer: &Writer,
+        found: &mut (dyn FnMut(Found) -> Result<()> + Send),
+    ) -> Result<Self> {
+        let loaded = load_or_create(&context, schema, writer).await?;
+        let files = Files::of(&loaded, &context.aws).await?;
+        let inventory =
+            Inventory::load(&files, &loaded.metadata, &Inventory::default(), &terms.without).await?;
+        let layout = Arc::new(Layout::new(schema, loaded.metadata.current_schema())?);
+        let mut table = Self {
+            context,
+            name: schema.target.clone(),
+            notes: last_notes(&loaded, Version::ceiling(writer.clock.now())),
+            load_at: renewal_time(&loaded, writer.clock.now()),
+            loaded,
+            seen_at: Instant::now(),
+            files,
+            layout,
+            inventory,
+            upkeep: Upkeep::default(),
+        };
+
+        if terms.adopts && terms.without.is_empty() && evolution::owner(&table.loaded) != Some(&writer.mirror)
+        {
+            // A former owner that is still running would commit again before the keys had been read.
+            let ours =
+                table.builder().set_properties([(layout::OWNER.into(), writer.mirror.clone())].into())?;
+            writer.lease.confirm().await?;
+            table
+                .publish(table.draft(writer), Operation::Append, ours, &[])
+                .await
+                .map_err(Failure::into_error)?;
+        }
+        let has_rows = !table.inventory.data.is_empty();
+        let Evolution { builder, merged, fit } =
+            evolution::evolve(schema, &table.loaded, &writer.mirror, terms, has_rows)?;
+        table.layout = Arc::new(Layout::new(schema, builder.clone().build()?.metadata.current_schema())?);
+
+        let mut draft = table.draft(writer);
+        if fit.empties {
+            draft.inventory.data.clear();
+        } else if !merged.is_empty() {
+            let to = table.destination(draft.names.clone());
+            joining::rewrite(&mut draft, &to, &merged, || found(Found::Rows(Vec::new()))).await?;
+        }
+        found(Found::Count(draft.inventory.data.values().map(|data| data.live_rows() as usize).sum()))?;
+        let all = draft.inventory.data.clone().into_iter().collect();
+        let mut groups = table.keys_of(all, writer.seed, read::groups_at_once());
+        while let Some(group) = groups.try_next().await? {
+            found(Found::Rows(group))?;
+        }
+
+        // The claim: a new snapshot, on which no earlier writer's commit was planned. It comes last, so that
+        // an attempt that fails leaves none, and it succeeds only on the snapshot that was read.
+        let keeps_files = terms.without.is_empty() && !fit.empties && merged.is_empty();
+        let operation = if keeps_files { Operation::Append } else { Operation::Overwrite };
+        draft.now = table.context.clock.now();
+        if let Err(error) = writer.lease.confirm().await {
+            return Err(table.discard(&draft, error).await.into_error());
+        }
+        table.publish(draft, operation, builder, &[]).await.map_err(Failure::into_error)?;
+        table.layout = Arc::new(Layout::new(schema, table.loaded.metadata.current_schema())?);
+        Ok(table)
+    }
+}
+
+async fn load_or_create(context: &Context, schema: &TableSchema, writer: &Writer) -> Result<Loaded> {
+    let catalog = &context.catalog;
+    let Some(loaded) = catalog.load(&schema.target).await? else {
+        writer.lease.confirm().await?;
+        catalog.create(&schema.target, layout::new_table(schema, &writer.mirror)?).await?;
+        let created = catalog.load(&schema.target).await?;
+        return created.context("the catalog lacks the table that it just created");
+    };
+    let hides_notes = |it: &Snapshot| it.parent_snapshot_id().is_some() && !summary(it).contains_key(NEWEST);
+    if loaded.history.is_none() && loaded.metadata.current_snapshot().is_some_and(|it| hides_notes(it)) {
+        return catalog.load_with_history(&schema.target).await?.context("the table has been dropped");
+    }
+    Ok(loaded)
+}
+
+fn summary(snapshot: &Snapshot) -> &HashMap<String, String> {
+    &snapshot.summary().additional_properties
+}
+
+fn last_notes(loaded: &Loaded, ceiling: Version) -> HashMap<String, String> {
+    let of_history = loaded.history.as_ref().map(|history| &history.last_summary);
+    let last = of_history.or(loaded.metadata.current_snapshot().map(|it| summary(it)));
+    let mut notes = last.cloned().unwrap_or_default();
+    let is_possible = |nanos: &str| nanos.parse().is_ok_and(|nanos| Version(nanos) <= ceiling);
+    notes.retain(|name, nanos| [NEWEST, CUT].contains(&name.as_str()) && is_possible(nanos));
+    notes
+}
