@@ -31,12 +31,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use parts::Parts;
 
-use crate::{
-    config::Config,
-    model::Stop,
-    observe::logs,
-    platform::{allocator, open_files},
-};
+use crate::{config::Config, model::Stop, observe::logs, platform::open_files};
 
 /// Keeps an exact copy of Aurora DSQL tables in Apache Iceberg or PostgreSQL, or feeds Firehose.
 #[derive(Parser)]
@@ -95,7 +90,6 @@ enum Verb {
 }
 
 pub fn main() -> ExitCode {
-    allocator::tune();
     open_files::allow_most();
     // Lambda starts its `bootstrap` without arguments.
     let is_lambda = std::env::args_os().len() == 1 && std::env::var_os("AWS_LAMBDA_RUNTIME_API").is_some();

@@ -102,7 +102,7 @@ impl Transform {
         let records: Vec<_> =
             pieces.in_order().take(pieces.whole()?).map(|piece| piece.data.clone()).collect();
         self.waiting.remove(&chunk);
-        let (parsed, outcome) = self.normalizer.assemble(&records);
+        let (parsed, outcome) = self.normalizer.assemble(records);
         match outcome {
             Ok(()) => drop(self.completed.insert(chunk)),
             Err(cause) => tracing::warn!(position, cause, "left out a record that would be a dead letter"),

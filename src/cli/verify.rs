@@ -49,7 +49,6 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
         pulse: Pulse::default(),
     };
     let settle = config.database.as_ref().map(|database| database.settle).unwrap_or_default();
-    let wait = || settled(store.clone(), parts.clock.clone(), settle, Pulse::default()).boxed();
     let mut damaged = Vec::new();
     let mut unreadable = Vec::new();
     let refused = tables.refused.iter().filter(|_| args.tables.is_empty());
@@ -58,6 +57,10 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
         unreadable.push((name, anyhow!(Stop::Usage(refusal.reason.clone()))));
     }
     for table in tables.mirrored.iter().filter(|table| names.contains(&table.name.to_string())) {
+        let wait = || {
+            settled(store.clone(), table.name.to_string(), parts.clock.clone(), settle, Pulse::default())
+                .boxed()
+        };
         // Changes that it has yet to get would pass for differences.
         if store.manifest().await?.is_some_and(|manifest| manifest.place_of(&table.name).is_some()) {
             let reason =

@@ -66,12 +66,12 @@ impl<P> Pieces<P> {
     }
 }
 
-/// Joins fragment records, given in order, and checks the result.
-pub(super) fn join(claim: &Claim, fragments: &[Bytes]) -> Result<String, String> {
+/// Joins fragment records, given in order, and checks the result. Each is let go as soon as it has been copied.
+pub(super) fn join(claim: &Claim, fragments: Vec<Bytes>) -> Result<String, String> {
     let mut text = String::with_capacity(fragments.iter().map(Bytes::len).sum());
     for record in fragments {
         let mut envelope = Envelope::default();
-        envelope.read(record)?;
+        envelope.read(&record)?;
         let data = envelope.fragment()?.and_then(|fragment| fragment.data.text());
         text.push_str(&data.ok_or("a fragment's data is not valid Unicode")?);
     }

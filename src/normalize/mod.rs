@@ -117,6 +117,10 @@ impl Normalizer {
         self.by_name.get(&*event.schema)?.get(&*event.table).copied()
     }
 
+    pub fn table_count(&self) -> usize {
+        self.layouts.len()
+    }
+
     /// `shard` names the file or shard, for dead letters. A record that does not say when it arrived did so `now`.
     pub fn parse(&self, shard: &str, records: &[Record], origin: Origin, now: Time) -> Parsed {
         let latest_now = Version::latest_for(now);
@@ -154,8 +158,9 @@ impl Normalizer {
     }
 
     /// Joins the pieces that [`chunks::Pieces::whole`] counts. The error is the dead letter's cause.
-    pub fn assemble(&self, pieces: &[Bytes]) -> (Parsed, Result<(), String>) {
-        let (main, fragments) = pieces.split_first().expect("a whole record has its main piece");
+    pub fn assemble(&self, mut pieces: Vec<Bytes>) -> (Parsed, Result<(), String>) {
+        let fragments = pieces.split_off(1);
+        let main = &pieces[0];
         let mut pass = Pass::new(self, 1);
         let mut envelope = Envelope::default();
         let outcome = envelope.read(main).and_then(|()| {
@@ -210,7 +215,14 @@ struct Pass<'n> {
 impl<'n> Pass<'n> {
     fn new(normalizer: &'n Normalizer, records: usize) -> Self {
         let rows: Vec<_> = normalizer.layouts.iter().map(|_| None).collect();
-        Self { normalizer, expected_rows: records.div_ceil(rows.len().max(1)), rows, out: Parsed::default() }
+        // With room for chance, or half of many tables would outgrow their columns.
+        let each = records.div_ceil(rows.len().max(1));
+        Self {
+            normalizer,
+            expected_rows: (each + 3 * each.isqrt()).min(records),
+            rows,
+            out: Parsed::default(),
+        }
     }
 
     /// Returns the record's role if it is a piece of a chunked one.

@@ -256,6 +256,8 @@ macro_rules! on_builder {
 impl Builder {
     fn new(data_type: &DataType, rows: usize) -> Self {
         let exact = data_type.clone();
+        // Saves the first few doublings, which are most of them for a table with few rows in a page.
+        let text_bytes = (16 * rows).min(1024);
         match data_type {
             DataType::Int32 => Self::Int(Int32Builder::with_capacity(rows)),
             DataType::Int64 => Self::Long(Int64Builder::with_capacity(rows)),
@@ -270,7 +272,7 @@ impl Builder {
             }
             DataType::Boolean => Self::Bool(BooleanBuilder::with_capacity(rows)),
             DataType::LargeBinary => Self::Bytes(LargeBinaryBuilder::with_capacity(rows, 0)),
-            _ => Self::Text(StringBuilder::with_capacity(rows, 0)),
+            _ => Self::Text(StringBuilder::with_capacity(rows, text_bytes)),
         }
     }
 

@@ -131,7 +131,8 @@ fn a_checksum_may_be_signed_or_not() {
     for (claimed, is_right) in [(i64::from(crc), true), (crc.cast_signed().into(), true), (1, false)] {
         let claim = json!({"after": {"chunk_id": "c", "total_fragments": 1, "crc32c": claimed.to_string()}});
         let main = json!({"type": "chunked", "op": "c", "chunked": claim, "source": {"ts_ns": 1, "schema": "public", "table": "t"}});
-        let (parsed, outcome) = normalizer.assemble(&[main.to_string().into(), fragment.to_string().into()]);
+        let (parsed, outcome) =
+            normalizer.assemble(vec![main.to_string().into(), fragment.to_string().into()]);
         assert_eq!((outcome.is_ok(), parsed.changes.len()), (is_right, usize::from(is_right)));
     }
 }
@@ -189,7 +190,7 @@ proptest! {
         for (bytes, next) in records.iter().zip(records.iter().cycle().skip(1)) {
             let parsed = parse(&normalizer, bytes.clone());
             prop_assert_eq!(parsed.changes.len() + parsed.letters.len() + parsed.pieces.len() + parsed.excluded as usize, 1);
-            normalizer.assemble(&[bytes.clone().into(), next.clone().into()]).1.ok();
+            normalizer.assemble(vec![bytes.clone().into(), next.clone().into()]).1.ok();
             if let Ok(text) = std::str::from_utf8(bytes) {
                 let is_json = text.trim_start().starts_with('{') && serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok();
                 // serde passes over half a surrogate pair in a name only when it is ignoring the name.

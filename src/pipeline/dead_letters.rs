@@ -142,5 +142,5 @@ fn refused_changes(merge: &Merge) -> impl Iterator<Item = DeadLetter> {
 pub async fn drop_letters(lease: &Lease, request: String, ids: &BTreeSet<String>) -> Result<()> {
     let kept = letters::remove(lease, ids).await?;
     lease.change().drop_letters(request, kept);
-    lease.collect().await
+    lease.write().await
 }

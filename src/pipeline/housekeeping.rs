@@ -29,8 +29,6 @@ const EXPIRED_AT_ONCE: usize = 4;
 
 pub struct Housekeeping {
     job: Option<AbortOnDropHandle<Result<Done>>>,
-    /// Files that are past their time, by name, and the tables for whose sake they stay.
-    overdue: BTreeMap<String, Vec<LedgerId>>,
     /// After a damaged file.
     rests_until: Instant,
     collected_at: Instant,
@@ -54,13 +52,7 @@ pub fn expired_before(context: &Context, main: &Lane) -> Option<Time> {
 
 impl Housekeeping {
     pub fn new() -> Self {
-        Self {
-            job: None,
-            overdue: BTreeMap::new(),
-            rests_until: Instant::now(),
-            collected_at: Instant::now(),
-            collected: None,
-        }
+        Self { job: None, rests_until: Instant::now(), collected_at: Instant::now(), collected: None }
     }
 
     /// Runs after a checkpoint.
@@ -101,12 +93,9 @@ impl Housekeeping {
         let files = context.lease.manifest().ledger.clone();
         let (old, young): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|file| Some(file.stored_at) < expired);
-        self.overdue.retain(|name, _| old.iter().any(|file| file.name == *name));
         let ready = if old.is_empty() { BTreeMap::new() } else { ready_for_expiry(context, roster) };
-        let (mut expiring, staying): (Vec<_>, Vec<_>) = old.into_iter().partition(|file| {
-            let known = self.overdue.get(&file.name).map_or(file.only.as_slice(), Vec::as_slice);
-            known.is_empty() || known.iter().any(|id| ready.contains_key(id))
-        });
+        let (mut expiring, staying): (Vec<_>, Vec<_>) =
+            old.into_iter().partition(|file| file.tables.iter().any(|id| ready.contains_key(&id)));
         expiring.truncate(EXPIRED_AT_ONCE);
         let merging = ledger::due_for_merge(
             &[young, staying].concat(),
@@ -140,36 +129,8 @@ impl Housekeeping {
         context.lease.change().replace_tombstones(&done.merged, done.output);
         // We may have fallen behind meanwhile.
         for (file, sections) in done.expired.into_iter().filter(|(file, _)| Some(file.stored_at) < expired) {
-            self.expire(context, roster, file, sections).await?;
+            expire(context, roster, file, sections).await?;
         }
-        Ok(())
-    }
-
-    async fn expire(
-        &mut self,
-        context: &Context,
-        roster: &mut Roster,
-        file: LedgerFile,
-        mut sections: Sections,
-    ) -> Result<()> {
-        let lease = &context.lease;
-        let ready = ready_for_expiry(context, roster);
-        let mut newest = Vec::new();
-        for (id, tombstones) in sections.extract_if(.., |id, _| ready.contains_key(id)) {
-            let table = roster.get_mut(ready[&id]);
-            table.forget_tombstones(&tombstones)?;
-            newest.extend(
-                tombstones.iter().map(|(_, version)| *version).max().map(|it| (table.name().clone(), it)),
-            );
-        }
-        let staying = sections.keys().copied().collect();
-        if newest.is_empty() {
-            self.overdue.insert(file.name, staying);
-            return Ok(());
-        }
-        let rest = ledger::write(lease, sections, file.stored_at).await?;
-        self.overdue.extend(rest.as_ref().map(|rest| (rest.name.clone(), staying)));
-        lease.change().expire_tombstones(file, newest, rest);
         Ok(())
     }
 
@@ -185,6 +146,28 @@ impl Housekeeping {
         }
         Ok(())
     }
+}
+
+/// Forgets the sections of those tables that are ready for it. The rest stay, in a new file.
+async fn expire(
+    context: &Context,
+    roster: &mut Roster,
+    file: LedgerFile,
+    mut sections: Sections,
+) -> Result<()> {
+    let lease = &context.lease;
+    let ready = ready_for_expiry(context, roster);
+    let mut newest = Vec::new();
+    for (id, tombstones) in sections.extract_if(.., |id, _| ready.contains_key(id)) {
+        let table = roster.get_mut(ready[&id]);
+        table.forget_tombstones(&tombstones)?;
+        newest.extend(
+            tombstones.iter().map(|(_, version)| *version).max().map(|it| (table.name().clone(), it)),
+        );
+    }
+    let rest = ledger::write(lease, sections, file.stored_at).await?;
+    lease.change().expire_tombstones(file, newest, rest);
+    Ok(())
 }
 
 async fn work(lease: Arc<Lease>, merged: Vec<LedgerFile>, expiring: Vec<LedgerFile>) -> Result<Done> {

@@ -17,8 +17,8 @@ use crate::{
     source::{Event, Gap, Reach, Resume, Source},
 };
 
-/// Each takes memory, and this many are parsed faster than any sink commits.
-const MAX_PAGES_AT_ONCE: usize = 16;
+/// Of pages that are being parsed. This many are parsed faster than any sink commits.
+const PARSING_BYTES: usize = 16 << 20;
 /// A whole batch, in permits.
 const SHARES: usize = 1 << 20;
 /// Keeps idle shards' empty pages from piling up.
@@ -64,6 +64,7 @@ impl Intake {
             #[expect(clippy::disallowed_types)]
             let room = Arc::new(tokio::sync::Semaphore::new(SHARES));
             let batch_records = from.max_page_records;
+            let pages_at_once = (2 * cpu::cores()).min(PARSING_BYTES / from.page_bytes).max(2);
             let reading = AbortOnDropHandle::new(tokio::spawn(async move {
                 let attempt = || source.read(from.clone(), out.clone());
                 tokio::select! {
@@ -74,7 +75,7 @@ impl Intake {
             }));
             let parsing = stream::poll_fn(|context| events.poll_recv(context))
                 .map(|event| parse(event, &normalizer, clock.now()));
-            let mut parsed = parsing.buffered((2 * cpu::cores()).min(MAX_PAGES_AT_ONCE));
+            let mut parsed = parsing.buffered(pages_at_once);
             while let Some(arrival) = parsed.next().await {
                 let share = match &arrival {
                     Arrival::Page(page) => (bytes_of(&page.parsed) * SHARES / batch_bytes)

@@ -18,14 +18,16 @@ use super::{
     waiting::Waiting,
 };
 use crate::{
-    model::{Changes, Origin, Time, Version},
+    model::{Changes, Origin, Position, Time, Version},
     normalize::{Normalizer, Parsed},
-    source::Resume,
+    source::{PAGE_BYTES, Resume},
     store::{LaneId, NewPiece, PlaceId, Receipts, positions},
 };
 
 /// A second lane's batches are this many times smaller, so that the main lane never waits long behind one.
 const SECOND_LANE_SHARE: usize = 4;
+/// Each table in a page gets columns of its own, which cost more than parsing unless they have some dozens of rows.
+const PAGE_BYTES_A_TABLE: usize = 32 << 10;
 
 pub struct Lane {
     context: Arc<Context>,
@@ -62,8 +64,16 @@ impl Lane {
                 lease.write().await?;
             }
             let positions = positions::read(&lease.store, &reading.checkpoint).await?;
-            let from =
-                Resume { positions, start, max_page_records: max_records, is_second: id != LaneId::Main };
+            let page_bytes = (normalizer.table_count() * PAGE_BYTES_A_TABLE)
+                .min(max_bytes / 12)
+                .clamp(PAGE_BYTES, 8 * PAGE_BYTES);
+            let from = Resume {
+                positions,
+                start,
+                max_page_records: max_records,
+                page_bytes,
+                is_second: id != LaneId::Main,
+            };
             intake = Some(Intake::start(&context, source, from, normalizer.clone(), max_bytes));
         }
         let hold =
@@ -112,7 +122,7 @@ impl Lane {
 
     /// Its next batch takes every change that waits for its table's interval.
     pub fn end_waiting(&mut self) {
-        self.waiting.end();
+        self.waiting.hurry();
     }
 
     pub fn started_at(&self) -> Instant {
@@ -200,6 +210,10 @@ impl Lane {
             // A table that stops in the very first batch needs these, to tell later whether records were trimmed.
             lease.change().note_positions(positions.iter().cloned().collect());
         }
+        // What waits from a file that is gone could not be read again.
+        if positions.iter().any(|(_, position)| *position == Position::Gone) {
+            self.waiting.hurry();
+        }
         self.open.receipts.positions.extend(positions);
         self.open.add(parsed, Origin::Stream);
     }
@@ -260,8 +274,7 @@ impl Lane {
 
     /// Changes the receipts of the sealed batch, and all that wait behind held changes.
     pub fn amend_receipts(&mut self, sealed: &mut Receipts, amend: impl FnMut(&mut Receipts)) {
-        let held = self.hold.iter_mut().flat_map(Hold::receipts_mut);
-        held.chain(self.waiting.receipts_mut()).chain([sealed]).for_each(amend);
+        self.hold.iter_mut().flat_map(Hold::receipts_mut).chain([sealed]).for_each(amend);
     }
 
     /// One of the place's tables has stopped again, so all of them go on from there.

@@ -91,21 +91,26 @@ impl Set {
             batch.letters.push(DeadLetter::truncated(position, cause, &first.read(store).await?));
             return Ok(Outcome::Completed);
         }
-        let mut records = Vec::new();
-        for part in self.pieces.in_order() {
-            records.push(part.read(store).await?);
-        }
         let outcome = match self.pieces.whole() {
             Some(count) => {
-                let (parsed, outcome) = cpu::in_place(|| normalizer.assemble(&records[..count]));
+                let records = self.records(store, count).await?;
+                let (parsed, outcome) = cpu::in_place(|| normalizer.assemble(records));
                 batch.add(parsed, Origin::Recovered);
                 outcome
             }
             None => Err("the other pieces of this chunked record never came".into()),
         };
         let Err(cause) = outcome else { return Ok(Outcome::Completed) };
-        batch.letters.push(DeadLetter::new(position, cause, records));
+        batch.letters.push(DeadLetter::new(position, cause, self.records(store, usize::MAX).await?));
         Ok(Outcome::Failed)
+    }
+
+    async fn records(&self, store: &Store, most: usize) -> Result<Vec<Bytes>> {
+        let mut records = Vec::new();
+        for part in self.pieces.in_order().take(most) {
+            records.push(part.read(store).await?);
+        }
+        Ok(records)
     }
 }
 

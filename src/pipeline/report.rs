@@ -12,7 +12,7 @@ use super::{
 use crate::{
     model::{Fault, TableName},
     observe::{Board, Role, Status, TableCondition, TableStatus, Trouble},
-    store::{Lease, Manifest, Reading},
+    store::{LaneId, Lease, Manifest, Reading},
 };
 
 const PAUSED_BY_THE_VERB: &str = "it was paused on request";
@@ -51,7 +51,11 @@ pub fn stored_status(manifest: &Manifest) -> Status {
 fn fill(status: &mut Status, manifest: &Manifest) {
     let checkpoints = || manifest.readings().map(|(_, reading)| &reading.checkpoint);
     let totals = &manifest.main.checkpoint;
-    let read_to = |(_, reading): (_, &Reading)| reading.unread_since();
+    // Waiting for a table's own interval is no lag of the mirror's.
+    let read_to = |(lane, reading): (_, &Reading)| match &totals.ahead {
+        Some(ahead) if lane == LaneId::Main => Some(ahead.read_to),
+        _ => reading.unread_since(),
+    };
     status.read_to = totals.read_to.and_then(|_| manifest.readings().map(read_to).min().flatten());
     status.cut_ts_ns = checkpoints().map(|checkpoint| checkpoint.cut).min().flatten().map(|cut| cut.0);
     status.commits = totals.commits;
@@ -71,9 +75,8 @@ fn fill(status: &mut Status, manifest: &Manifest) {
         }
         let place = manifest.places.iter().find(|place| place.tables.contains(&table.name));
         let reading = place.map_or(&manifest.main, |place| &place.reading);
-        let ahead = totals.ahead.as_ref().filter(|ahead| !ahead.except.contains(&table.name));
-        let of_main = ahead.map(|ahead| ahead.read_to).or(totals.read_to);
-        table.read_to = if place.is_some() { reading.unread_since() } else { of_main };
+        table.read_to =
+            if place.is_some() { reading.unread_since() } else { totals.read_to_for(&table.name) };
         table.cut_ts_ns = reading.checkpoint.cut.map(|cut| cut.0);
         if manifest.paused.contains(&table.name) {
             table.state = TableCondition::Paused;

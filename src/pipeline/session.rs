@@ -230,7 +230,7 @@ impl<'r> Session<'r> {
         Box::pin(self.commit_main(false)).await
     }
 
-    /// For the end of the session, when no table waits for its interval.
+    /// With the changes that wait for their tables' intervals.
     async fn commit_all(&mut self) -> Result<()> {
         self.main.end_waiting();
         self.commit().await
@@ -433,7 +433,11 @@ impl<'r> Session<'r> {
         for (name, request) in requests::open(&context).await? {
             match request {
                 Request::Reset(_) | Request::Adopt { .. } | Request::Repair => return Ok(Some(End::Restart)),
-                Request::Drop(ids) => self.letters.drop(name, &ids).await?,
+                Request::Drop(ids) => {
+                    // Or a kill would have their records read again.
+                    self.commit_all().await?;
+                    self.letters.drop(name, &ids).await?
+                }
                 Request::Replay(_) if self.letters.replays().contains(&name) => {}
                 Request::Replay(ids) => self.replay(name, ids).await?,
                 Request::Scan { tables, from } => {

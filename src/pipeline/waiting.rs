@@ -20,6 +20,7 @@ pub struct Waiting {
     tables: BTreeMap<TableId, Schedule>,
     batches: VecDeque<Kept>,
     max_bytes: usize,
+    is_hurried: bool,
 }
 
 struct Schedule {
@@ -43,21 +44,22 @@ impl Waiting {
                 Schedule { name: name.to_string(), interval: table.interval?, due_at: Instant::now() },
             ))
         });
-        Self { tables: tables.collect(), batches: VecDeque::new(), max_bytes: config.limits.held_bytes() }
+        Self {
+            tables: tables.collect(),
+            batches: VecDeque::new(),
+            max_bytes: config.limits.held_bytes(),
+            is_hurried: false,
+        }
     }
 
-    /// From the next batch on, nothing waits.
-    pub fn end(&mut self) {
-        self.tables.clear();
+    /// The next batch takes all that waits.
+    pub fn hurry(&mut self) {
+        self.is_hurried = true;
     }
 
     /// When the oldest change that waits was sealed.
     pub fn since(&self) -> Option<Time> {
         self.batches.front().map(|kept| kept.since)
-    }
-
-    pub fn receipts_mut(&mut self) -> impl Iterator<Item = &mut Receipts> {
-        self.batches.iter_mut().map(|kept| &mut kept.receipts)
     }
 
     /// Takes from the batch what must wait, and gives it what has waited enough. Only a table that
@@ -70,7 +72,10 @@ impl Waiting {
         let mut early: BTreeSet<_> =
             self.tables.iter().filter(|(_, it)| it.due_at > moment).map(|(id, _)| *id).collect();
         let new = batch.changes.iter().filter(|changes| early.contains(&changes.table));
-        if batch.receipts.is_awaited() || kept_bytes + new.map(Changes::bytes).sum::<usize>() > self.max_bytes
+        // So only positions ever wait, and never a request, a chunked record or a table that is catching up.
+        if std::mem::take(&mut self.is_hurried)
+            || batch.receipts.is_pressing()
+            || kept_bytes + new.map(Changes::bytes).sum::<usize>() > self.max_bytes
         {
             early.clear();
         }
@@ -78,9 +83,10 @@ impl Waiting {
         let with_changes: BTreeSet<_> = with_changes.map(|changes| changes.table).collect();
         early.retain(|id| with_changes.contains(id) && !scanned.contains(id) && is_following(*id));
 
-        let read_to = batch.receipts.read_to;
+        let Receipts { read_to, heartbeat, .. } = batch.receipts;
         self.keep(batch, &early, now);
         self.release(batch, &early);
+        batch.receipts.heartbeat = heartbeat;
         for (_, schedule) in
             self.tables.iter_mut().filter(|(id, _)| with_changes.contains(id) && !early.contains(id))
         {

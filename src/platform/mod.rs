@@ -1,6 +1,5 @@
 //! What several adapters need from the machine and from AWS.
 
-pub mod allocator;
 pub mod aws;
 pub mod bill;
 pub mod cpu;

@@ -10,7 +10,7 @@ use tokio::sync::mpsc::Sender;
 use crate::model::{Position, Positions, Record, Start, Time};
 
 /// Pages are about this size, so that a large read is parsed on several cores.
-const PAGE_BYTES: usize = 1 << 20;
+pub const PAGE_BYTES: usize = 1 << 20;
 
 #[async_trait]
 pub trait Source: Send + Sync {
@@ -31,6 +31,8 @@ pub struct Resume {
     /// For a shard that has no position. Never `Latest`.
     pub start: Start,
     pub max_page_records: usize,
+    /// A page ends with the record that takes it past this.
+    pub page_bytes: usize,
     /// Another read is under way, and this one must not get in its way.
     pub is_second: bool,
 }

@@ -29,7 +29,7 @@ pub(super) fn in_file(name: &str) -> anyhow::Error {
 /// What a damaged file held.
 #[derive(Clone, Debug)]
 pub enum Content {
-    /// With the tables that may have had entries in it.
+    /// With the tables that had entries in it.
     Tombstones {
         tables: Vec<String>,
         file: ledger::LedgerFile,
@@ -47,7 +47,7 @@ impl Content {
     fn all_of(manifest: &Manifest) -> BTreeMap<String, Self> {
         let mut all = BTreeMap::new();
         for file in &manifest.ledger {
-            let tables = manifest.tables.iter().filter(|(_, state)| file.may_hold(&state.ledgers));
+            let tables = manifest.tables.iter().filter(|(_, state)| file.tables.has_any(&state.ledgers));
             let tables = tables.map(|(name, _)| name.clone()).collect();
             all.insert(file.name.clone(), Self::Tombstones { tables, file: file.clone() });
         }

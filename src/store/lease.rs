@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use super::{Change, Manifest, Store, manifest_path};
 use crate::model::{Clock, Stop};
 
-const RENEW_EVERY: Duration = Duration::from_secs(4);
+const RENEW_EVERY: Duration = Duration::from_secs(5);
 /// Less than the silence that a standby waits for, so a worker that was paused for that long finds out at once.
 const CONFIRM_EVERY: Duration = Duration::from_secs(11);
 /// A listing of a folder is not atomic, and a standby follows the numbers one by one. Both need spare manifests.

@@ -32,14 +32,43 @@ pub struct LedgerFile {
     pub entries: usize,
     /// Of its newest entry.
     pub stored_at: Time,
-    /// Set if it has one section, which then has no header.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub only: Option<LedgerId>,
+    /// Whose sections it has. Formats 1 and 2 name a file under its one table instead.
+    #[serde(default)]
+    pub tables: LedgerIds,
 }
 
-impl LedgerFile {
-    pub fn may_hold(&self, ids: &[LedgerId]) -> bool {
-        self.only.map_or(!ids.is_empty(), |only| ids.contains(&only))
+/// A set, as hex digits. The lowest bit of the first stands for id 0, that of the second for id 4, and so on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LedgerIds(String);
+
+impl LedgerIds {
+    pub(super) fn of(ids: impl IntoIterator<Item = LedgerId>) -> Self {
+        let mut digits: Vec<u32> = Vec::new();
+        for LedgerId(id) in ids {
+            let at = id as usize / 4;
+            digits.resize(digits.len().max(at + 1), 0);
+            digits[at] |= 1 << (id % 4);
+        }
+        Self(digits.into_iter().filter_map(|digit| char::from_digit(digit, 16)).collect())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = LedgerId> {
+        (0..4 * self.0.len() as u32).map(LedgerId).filter(|id| self.has(*id))
+    }
+
+    fn has(&self, LedgerId(id): LedgerId) -> bool {
+        let digit = self.0.as_bytes().get(id as usize / 4).and_then(|&digit| char::from(digit).to_digit(16));
+        digit.is_some_and(|digit| digit >> (id % 4) & 1 == 1)
+    }
+
+    pub fn has_any(&self, ids: &[LedgerId]) -> bool {
+        ids.iter().any(|id| self.has(*id))
+    }
+
+    /// A file with one section has no header for it.
+    pub fn only(&self) -> Option<LedgerId> {
+        let mut ids = self.iter();
+        ids.next().filter(|_| ids.next().is_none())
     }
 }
 
@@ -50,7 +79,8 @@ pub async fn write(lease: &Lease, mut sections: Sections, stored_at: Time) -> Re
     if entries == 0 {
         return Ok(None);
     }
-    let only = sections.keys().next().copied().filter(|_| sections.len() == 1);
+    let tables = LedgerIds::of(sections.keys().copied());
+    let only = tables.only();
     let mut bytes = Vec::with_capacity(entries * ENTRY_BYTES + sections.len() * 8 + 12);
     bytes.put_slice(if only.is_some() { MAGIC_OF_ONE } else { MAGIC_OF_MANY });
     for (id, section) in sections {
@@ -65,7 +95,7 @@ pub async fn write(lease: &Lease, mut sections: Sections, stored_at: Time) -> Re
         }
     }
     bytes.put_u32_le(crc32c::crc32c(&bytes));
-    Ok(Some(LedgerFile { name: lease.put_file("keys", bytes.into()).await?, entries, stored_at, only }))
+    Ok(Some(LedgerFile { name: lease.put_file("keys", bytes.into()).await?, entries, stored_at, tables }))
 }
 
 pub async fn read(store: &Store, file: &LedgerFile) -> Result<Sections> {
@@ -77,7 +107,7 @@ pub(super) async fn read_encoded(store: &Store, file: &LedgerFile) -> Result<Vec
     let is_whole = |sections: &Vec<(_, Bytes)>| {
         sections.iter().map(|(_, section)| section.len()).sum::<usize>() == file.entries * ENTRY_BYTES
     };
-    split(&bytes, file.only).filter(is_whole).ok_or_else(|| damage::in_file(&file.name))
+    split(&bytes, file.tables.only()).filter(is_whole).ok_or_else(|| damage::in_file(&file.name))
 }
 
 /// None if the file is damaged.
@@ -134,4 +164,18 @@ pub fn due_for_merge(files: &[LedgerFile], keep: Duration, now: Time) -> Option<
         entries <= 2 * LARGE_FILE_ENTRIES
     };
     due.map(|(_, group)| group.into_iter().take(MOST_INPUTS).take_while(fits).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_set_of_ids_keeps_its_stored_form() {
+        let ids = [1, 3, 12].map(LedgerId);
+        let set = LedgerIds::of(ids);
+        assert_eq!((set.0.as_str(), Vec::from_iter(set.iter()), set.only()), ("a001", ids.to_vec(), None));
+        assert!(!set.has_any(&[2, 4, 99].map(LedgerId)));
+        assert_eq!(LedgerIds::of([LedgerId(7)]).only(), Some(LedgerId(7)));
+    }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     TableState,
-    ledger::{LedgerFile, LedgerId},
+    ledger::{LedgerFile, LedgerId, LedgerIds},
     letters::LetterFile,
 };
 use crate::model::{
@@ -124,7 +124,7 @@ pub struct Checkpoint {
     pub lost_to_the_future: bool,
 }
 
-/// How far most tables are beyond [`Checkpoint::read_to`]. It is only reported.
+/// How far most tables are beyond [`Checkpoint::read_to`]. No read begins there.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ahead {
     pub read_to: Time,
@@ -159,8 +159,8 @@ impl Manifest {
             for file in
                 self.tables.get_mut(&name).map(|it| std::mem::take(&mut it.own_files)).unwrap_or_default()
             {
-                let only = Some(self.ledger_of(&name));
-                self.ledger.push(LedgerFile { only, ..file });
+                let tables = LedgerIds::of([self.ledger_of(&name)]);
+                self.ledger.push(LedgerFile { tables, ..file });
             }
         }
     }
@@ -276,6 +276,12 @@ impl Reading {
 }
 
 impl Checkpoint {
+    /// Everything that reached the source before this is in the table.
+    pub fn read_to_for(&self, table: &str) -> Option<Time> {
+        let ahead = self.ahead.as_ref().filter(|ahead| !ahead.except.contains(table));
+        ahead.map(|ahead| ahead.read_to).or(self.read_to)
+    }
+
     pub(super) fn is_unread(&self) -> bool {
         self.positions.is_empty() && self.older_positions.is_none()
     }

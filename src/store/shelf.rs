@@ -41,12 +41,13 @@ impl Shelf {
         Self { lease, files: Mutex::default(), copies }
     }
 
-    /// The table's ids, and the files that may have its entries. They are among [`Self::lent`] from now on.
+    /// The table's ids, and the files that have its entries. They are among [`Self::lent`] from now on.
     pub fn borrow_files(&self, table: &TableName) -> (Vec<LedgerId>, Vec<LedgerFile>) {
         // Held throughout, so that no file is replaced and collected before it has been noted.
         let manifest = self.lease.manifest();
         let ids = manifest.table(table).ledgers.clone();
-        let files: Vec<_> = manifest.ledger.iter().filter(|file| file.may_hold(&ids)).cloned().collect();
+        let files: Vec<_> =
+            manifest.ledger.iter().filter(|file| file.tables.has_any(&ids)).cloned().collect();
         let mut shelved = self.files.lock().expect("no panic");
         for file in &files {
             let new = || Arc::new(Shelved { fetching: Gate::new(1), sections: OnceLock::new() });
@@ -62,7 +63,7 @@ impl Shelf {
 
     /// Those sections of a borrowed file that have one of these ids.
     pub async fn read(&self, file: &LedgerFile, ids: &[LedgerId]) -> Result<Vec<Vec<(Key, Version)>>> {
-        if file.only.is_some() {
+        if file.tables.only().is_some() {
             return Ok(ledger::read(&self.lease.store, file).await?.into_values().collect());
         }
         let shelved = self.files.lock().expect("no panic")[&file.name].clone();

@@ -14,7 +14,7 @@ use crate::model::{Clock, KeySeed, Stop};
 
 const SILENCE: Duration = Duration::from_secs(15);
 /// Longer than a holder goes without writing.
-const LIST_AFTER: Duration = Duration::from_secs(6);
+const LIST_AFTER: Duration = Duration::from_secs(7);
 
 /// A worker's random draws. The seed is used only by the first worker of a new mirror.
 #[derive(Clone)]

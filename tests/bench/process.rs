@@ -129,8 +129,12 @@ impl Folder {
         fs::write(self.root.path().join(name), text).unwrap();
     }
 
+    /// They are moved aside. After a mass deletion, ext4 is slow to create files for minutes.
     pub fn clear(&self) {
-        ["state", "warehouse"].iter().for_each(|name| drop(fs::remove_dir_all(self.root.path().join(name))));
+        let aside = tempfile::tempdir_in(self.root.path()).unwrap().keep();
+        for name in ["state", "warehouse"] {
+            fs::rename(self.root.path().join(name), aside.join(name)).ok();
+        }
     }
 
     pub fn clear_stream(&self) {

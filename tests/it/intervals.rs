@@ -36,7 +36,7 @@ fn the_lag_shows_the_wait_and_a_stop_ends_it() {
         let status = worker.status();
         let [all, t, u] = [&status, &status["tables"][0], &status["tables"][1]]
             .map(|it| it["lag_seconds"].as_f64().unwrap());
-        u > t + 3.0 && all == u
+        u > t + 3.0 && all == t
     });
     worker.stop();
     assert_eq!(project.versions("u"), [(1, 10), (2, 20)]);

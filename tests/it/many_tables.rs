@@ -154,3 +154,30 @@ fn an_idle_holder_and_standby_seldom_list_or_write() {
     let after = dear();
     assert!(after[0] - before[0] <= 13 && after[1] - before[1] <= 1, "{before:?}, then {after:?}");
 }
+
+#[test]
+fn dropping_dead_letters_beside_a_merge_of_tombstones_loses_none() {
+    let project = project("commit = { interval = '1h', max_records = 60 }");
+    project.mirror(&["{broken"]);
+    let worker = project.start();
+    // The eighth starts a merge, and no commit follows that would name its output.
+    (1..=8).for_each(|number| commit_round(&project, &worker, number));
+    project.exits(0, "dead-letters drop --all");
+    worker.stop();
+    project.mirror(&late_changes(8));
+    assert_eq!(project.versions("t7"), [(0, 80), (709, 80)]);
+}
+
+#[test]
+fn a_damaged_shared_file_stops_only_the_tables_that_are_in_it() {
+    let project = project("");
+    let deletes = |tables: [&str; 2]| tables.map(|table| change("d", table, 10, r#"{"id":1}"#));
+    project.mirror(&deletes(["t1", "t2"]));
+    let file = project.files_in("state/files").remove(0);
+    project.mirror(&deletes(["t2", "t3"]));
+    fs::write(file, "").unwrap();
+    let worker = project.start();
+    worker.await_state("t1", "paused");
+    worker.await_state("t2", "paused");
+    worker.await_state("t3", "following");
+}

@@ -113,6 +113,19 @@ fn a_small_table_is_rewritten_whole_and_a_larger_one_gets_delete_files() {
 }
 
 #[test]
+fn a_small_file_that_is_lost_is_reported_by_the_commit_that_would_rewrite_it() {
+    let project = Project::new(SCHEMA, "");
+    project.feed(&[upsert(1, 10), upsert(2, 10)]);
+    let mut worker = project.start();
+    eventually("the rows are in", || worker.status()["records"]["applied"] == 2);
+    let is_data = |file: &PathBuf| file.extension().unwrap() == "parquet";
+    std::fs::remove_file(project.files_in("warehouse/public").into_iter().find(is_data).unwrap()).unwrap();
+    project.feed(&[upsert(1, 20)]);
+    assert_eq!(worker.exit_status(), Some(3));
+    assert_mentions(&worker.log(), &["has lost 1 of its files"]);
+}
+
+#[test]
 fn a_sweep_spares_every_file_of_a_kept_or_tagged_snapshot() {
     for rewrite_below in [0, 100_000] {
         let settings = format!("sink = {{ keep_snapshots = '2s', rewrite_below = {rewrite_below} }}");

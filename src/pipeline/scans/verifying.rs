@@ -85,11 +85,17 @@ impl Verifier {
         let scanner = Scanner { pulse: pulse.clone(), ..self.scanner.clone() };
         let context = self.context.clone();
         let settle = self.settle;
-        let id = table.id();
+        let (id, name) = (table.id(), table.name().to_string());
         let task = tokio::spawn(async move {
             let wait = || {
-                settled(context.lease.store.clone(), context.clock.clone(), settle, scanner.pulse.clone())
-                    .boxed()
+                settled(
+                    context.lease.store.clone(),
+                    name.clone(),
+                    context.clock.clone(),
+                    settle,
+                    scanner.pulse.clone(),
+                )
+                .boxed()
             };
             Ok(scanner.verify(id, &wait, &mut |_, _| Ok(())).await?.differences())
         });
@@ -120,14 +126,20 @@ impl Verifier {
     }
 }
 
-/// Waits until the sink holds all that reaches the stream within `settle` from now. With no
+/// Waits until the table holds all that reaches the stream within `settle` from now. With no
 /// worker running nothing more will come, so there is nothing to wait for.
-pub async fn settled(store: Store, clock: Clock, settle: Duration, pulse: Pulse) -> Result<()> {
+pub async fn settled(
+    store: Store,
+    table: String,
+    clock: Clock,
+    settle: Duration,
+    pulse: Pulse,
+) -> Result<()> {
     let wanted = clock.now() + settle;
     loop {
         pulse.beat();
         match store.manifest().await? {
-            Some(manifest) if manifest.main.checkpoint.read_to.is_some_and(|at| at >= wanted) => {
+            Some(manifest) if manifest.main.checkpoint.read_to_for(&table).is_some_and(|at| at >= wanted) => {
                 return Ok(());
             }
             Some(manifest) if store.is_attended(&manifest, &clock) => {}

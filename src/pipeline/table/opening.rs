@@ -128,7 +128,10 @@ impl Opener {
         let tombstones: usize = {
             let manifest = self.context.lease.manifest();
             let ids = &manifest.table(&self.schema.name).ledgers;
-            let own = manifest.ledger.iter().filter(|file| file.only.is_some() && file.may_hold(ids));
+            let own = manifest
+                .ledger
+                .iter()
+                .filter(|file| file.tables.only().is_some() && file.tables.has_any(ids));
             own.map(|file| file.entries).sum()
         };
         let weight = rows.map_or(MOST_WEIGHT, |rows| 1 + rows.saturating_add(tombstones) / KEYS_A_WEIGHT);
@@ -298,7 +301,7 @@ async fn drop_tombstones_above(context: &Context, name: &TableName, ceiling: Ver
     let lease = &context.lease;
     let ids = lease.manifest().table(name).ledgers.clone();
     let files = lease.manifest().ledger.clone();
-    for file in files.into_iter().filter(|file| file.may_hold(&ids)) {
+    for file in files.into_iter().filter(|file| file.tables.has_any(&ids)) {
         let mut sections = ledger::read(&lease.store, &file).await?;
         for (_, tombstones) in sections.iter_mut().filter(|(id, _)| ids.contains(id)) {
             tombstones.retain(|(_, version)| *version <= ceiling);

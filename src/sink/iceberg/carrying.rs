@@ -26,9 +26,10 @@ use crate::{
 };
 
 /// A file that is small only because it compresses well is left where it is.
-const MOST_DECODED_BYTES: u64 = 16 << 20;
-/// A guess at one decoded value.
+const MOST_DECODED_BYTES: u64 = 8 << 20;
+/// A guess at one decoded value, until the table's files have shown more.
 const VALUE_BYTES: u64 = 16;
+const SPARE_BYTES: u64 = 128 << 10;
 
 /// How many more rows one batch may carry. Their keys are in memory until the last table has committed.
 pub struct Allowance(AtomicU64);
@@ -47,7 +48,7 @@ impl Allowance {
 #[derive(Default)]
 pub struct Carrying {
     files: Vec<(FileId, Arc<Data>)>,
-    columns: u64,
+    row_bytes: u64,
 }
 
 #[derive(Default)]
@@ -70,7 +71,8 @@ impl Carrying {
             deleted.get(&id).into_iter().for_each(|rows| data.deleted |= rows);
             files.extend((data.live_rows() > 0).then(|| (id, Arc::new(data))));
         }
-        let chosen = Self { files, columns: table.layout.all.ids.len() as u64 };
+        let row_bytes = table.decoded_row_bytes.max(table.layout.all.ids.len() as u64 * VALUE_BYTES);
+        let chosen = Self { files, row_bytes };
         if chosen.bytes() as u64 <= MOST_DECODED_BYTES && allowance.take(chosen.rows()) {
             chosen
         } else {
@@ -84,12 +86,28 @@ impl Carrying {
 
     /// Roughly what its rows will take in memory.
     pub fn bytes(&self) -> usize {
-        (self.rows() * self.columns * VALUE_BYTES) as usize
+        (self.rows() * self.row_bytes) as usize
     }
 
-    pub async fn read(self, table: &Table) -> Result<Carried> {
-        let reading = read::if_small(&table.files, &self.files, &table.layout.all, MOST_DECODED_BYTES);
-        let Some(rows) = reading.await? else { return Ok(Carried::default()) };
+    /// Nothing is carried if the files cannot be read, or need much more memory than was set aside.
+    pub async fn read(self, table: &mut Table) -> Carried {
+        self.try_read(table).await.unwrap_or_else(|error| {
+            tracing::warn!(table = %table.name, "committing without rewriting small files: {error:#}");
+            table.upkeep.is_suspect = true;
+            Carried::default()
+        })
+    }
+
+    async fn try_read(self, table: &mut Table) -> Result<Carried> {
+        if self.files.is_empty() {
+            return Ok(Carried::default());
+        }
+        let fetched = read::Fetched::new(&table.files, &self.files, &table.layout.all).await?;
+        table.decoded_row_bytes = fetched.decoded_bytes() / self.rows();
+        if fetched.decoded_bytes() > 2 * self.bytes() as u64 + SPARE_BYTES {
+            return Ok(Carried::default());
+        }
+        let rows = fetched.live_rows().await?;
         ensure!(
             rows.iter().map(|batch| batch.num_rows() as u64).sum::<u64>() == self.rows(),
             "a data file does not hold as many rows as its manifest says"

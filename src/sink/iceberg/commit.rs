@@ -87,7 +87,7 @@ impl Table {
     }
 
     async fn write_files(
-        &self,
+        &mut self,
         draft: &mut Draft,
         merge: &Merge,
         writer: &Writer,
@@ -95,9 +95,12 @@ impl Table {
     ) -> Result<(Operation, Slots)> {
         let mut deleted = replaced_rows(merge);
         let carrying = Carrying::choose(self, &deleted, allowance);
-        let bytes = merge.changes.iter().map(Changes::bytes).sum::<usize>() + carrying.bytes() + WRITER_BYTES;
-        let _turn = self.context.writing.enter(bytes.min(self.context.row_group_bytes / 2)).await;
-        let carried = carrying.read(self).await?;
+        let context = self.context.clone();
+        // Large merges are written a row group at a time.
+        let new_bytes =
+            merge.changes.iter().map(Changes::bytes).sum::<usize>().min(context.row_group_bytes / 2);
+        let _turn = context.writing.enter(new_bytes + carrying.bytes() + WRITER_BYTES).await;
+        let carried = carrying.read(self).await;
         let operation =
             match (merge.upserts().next().is_none() && carried.rows.is_empty(), deleted.is_empty()) {
                 (true, _) => Operation::Delete,

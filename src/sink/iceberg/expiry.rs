@@ -13,6 +13,10 @@ use super::{
     inventory::{Inventory, READS_AT_ONCE, manifest, manifest_list},
     table::Table,
 };
+use crate::config::IcebergConfig;
+
+/// At any usual interval.
+const TWO_COMMITS: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
 #[error("the catalog accepted a request to expire snapshots, and kept them")]
@@ -28,13 +32,13 @@ impl Table {
         self.history().superseded_before((self.context.clock.now() - span).timestamp_millis())
     }
 
-    /// The snapshots that a commit of changes removes as well, which saves a call.
+    /// The snapshots that a commit of changes removes as well, which saves a call. Each was already past its
+    /// time when we last saw the table, since someone may have tagged the others.
     pub fn expired_with_commit(&self) -> Vec<i64> {
         if self.upkeep.expires_alone {
-            Vec::new()
-        } else {
-            self.superseded_for(self.context.config.keep_snapshots)
+            return Vec::new();
         }
+        self.superseded_for(self.context.config.keep_snapshots + self.seen_at.elapsed())
     }
 
     /// Returns whether they are gone. If not, changes no longer take the risk of going with an expiry.
@@ -51,11 +55,12 @@ impl Table {
         are_gone
     }
 
-    /// Whether expiry needs a call of its own. Waiting until one snapshot is well overdue expires many at once.
+    /// Whether expiry needs a call of its own. Waiting until one snapshot is well overdue leaves it to a busy
+    /// table's commits, and expires many at once for a quiet one.
     pub fn is_expiry_due(&self) -> bool {
-        !self
-            .superseded_for(self.context.config.keep_snapshots.mul_f64(1.1) + Duration::from_secs(1))
-            .is_empty()
+        let IcebergConfig { keep_snapshots: keep, purge_deleted_after, .. } = self.context.config;
+        let patience = (keep / 10).max(keep.min(TWO_COMMITS).min(purge_deleted_after / 10));
+        !self.superseded_for(keep + patience + Duration::from_secs(1)).is_empty()
     }
 
     pub async fn expire(&mut self) -> Result<()> {

@@ -50,6 +50,7 @@ impl Table {
             layout,
             inventory,
             upkeep: Upkeep::default(),
+            decoded_row_bytes: 0,
         };
 
         if terms.adopts && terms.without.is_empty() && evolution::owner(&table.loaded) != Some(&writer.mirror)

@@ -30,9 +30,7 @@ use super::{
 use crate::platform::cpu;
 
 const BATCH_ROWS: usize = 8192;
-/// A file up to this size is fetched in one request.
-const WHOLE_BYTES: u64 = 512 << 10;
-/// Fetched with a larger file's footer.
+/// Fetched with a file's footer.
 const TAIL_BYTES: u64 = 64 << 10;
 
 /// Fields to read, by id, and the types to give them.
@@ -62,27 +60,36 @@ pub fn live_rows<T: Send + 'static>(
     wanted: Wanted,
     each: impl Fn(Live) -> Result<T> + Clone + Send + Sync + 'static,
 ) -> BoxStream<'static, Result<BoxFuture<'static, Result<Vec<T>>>>> {
-    let open = move |(id, data)| detached(Group::all(files.clone(), id, data, wanted.clone()));
+    let open = move |(id, data)| detached(Group::all(files.clone(), id, data, wanted.clone(), TAIL_BYTES));
     let groups =
         stream::iter(data).map(open).buffered(READS_AT_ONCE).map_ok(|groups| stream::iter(groups).map(Ok));
     groups.try_flatten().map_ok(move |group: Group| detached(group.read(each.clone()))).boxed()
 }
 
-/// The live rows of these files, or None if their footers say that they hold more than `most_bytes`.
-pub async fn if_small(
-    files: &Files,
-    data: &[(FileId, Arc<Data>)],
-    wanted: &Wanted,
-    most_bytes: u64,
-) -> Result<Option<Vec<RecordBatch>>> {
-    let opened = data.iter().map(|(id, data)| Group::all(files.clone(), *id, data.clone(), wanted.clone()));
-    let groups: Vec<_> = future::try_join_all(opened).await?.into_iter().flatten().collect();
-    if groups.iter().map(Group::decoded_bytes).sum::<u64>() > most_bytes {
-        return Ok(None);
+/// Small files that have been fetched whole, and not yet decoded.
+pub struct Fetched(Vec<Group>);
+
+impl Fetched {
+    pub async fn new(files: &Files, data: &[(FileId, Arc<Data>)], wanted: &Wanted) -> Result<Self> {
+        let all = data
+            .iter()
+            .map(|(id, data)| Group::all(files.clone(), *id, data.clone(), wanted.clone(), u64::MAX));
+        Ok(Self(future::try_join_all(all).await?.into_iter().flatten().collect()))
     }
-    let batches =
-        future::try_join_all(groups.into_iter().map(|group| group.read(|live| Ok(live.rows)))).await?;
-    Ok(Some(batches.concat()))
+
+    /// By their footers.
+    pub fn decoded_bytes(&self) -> u64 {
+        let groups = self.0.iter().map(|group| group.metadata.metadata().row_group(group.number));
+        let columns = groups.flat_map(|group| group.columns());
+        columns
+            .map(|it| it.uncompressed_size().max(it.unencoded_byte_array_data_bytes().unwrap_or(0)) as u64)
+            .sum()
+    }
+
+    pub async fn live_rows(self) -> Result<Vec<RecordBatch>> {
+        let reads = self.0.into_iter().map(|group| group.read(|live| Ok(live.rows)));
+        Ok(future::try_join_all(reads).await?.concat())
+    }
 }
 
 /// Nothing polls a buffered future while its stream's reader is busy, and its call would time out.
@@ -105,9 +112,15 @@ struct Group {
 }
 
 impl Group {
-    async fn all(files: Files, file: FileId, data: Arc<Data>, wanted: Wanted) -> Result<Vec<Self>> {
+    async fn all(
+        files: Files,
+        file: FileId,
+        data: Arc<Data>,
+        wanted: Wanted,
+        tail_bytes: u64,
+    ) -> Result<Vec<Self>> {
         let size = data.entry.file.file_size_in_bytes();
-        let source = Source::open(files.store.clone(), files.path(data.path())?, size).await;
+        let source = Source::open(files.store.clone(), files.path(data.path())?, size, tail_bytes).await;
         let mut source = source.with_context(|| format!("cannot read {}", data.path()))?;
         let metadata = read_metadata(&mut source, &wanted).await;
         let metadata = metadata.with_context(|| format!("cannot read {}", data.path()))?;
@@ -120,13 +133,6 @@ impl Group {
             Self { source, metadata, number, first_row, file, data, wanted }
         });
         Ok(groups.collect())
-    }
-
-    fn decoded_bytes(&self) -> u64 {
-        let columns = self.metadata.metadata().row_group(self.number).columns().iter();
-        columns
-            .map(|it| it.uncompressed_size().max(it.unencoded_byte_array_data_bytes().unwrap_or(0)) as u64)
-            .sum()
     }
 
     async fn read<T: Send + 'static>(
@@ -207,9 +213,13 @@ struct Source {
 }
 
 impl Source {
-    async fn open(store: Arc<dyn ObjectStore>, path: Path, size: u64) -> object_store::Result<Self> {
-        let start = if size <= WHOLE_BYTES { 0 } else { size - TAIL_BYTES };
-        let tail = store.get_range(&path, start..size).await?;
+    async fn open(
+        store: Arc<dyn ObjectStore>,
+        path: Path,
+        size: u64,
+        tail_bytes: u64,
+    ) -> object_store::Result<Self> {
+        let tail = store.get_range(&path, size.saturating_sub(tail_bytes)..size).await?;
         Ok(Self { store, path, size, tail })
     }
 

@@ -1,7 +1,7 @@
 //! What a manifest says of a data file's columns. The `iceberg` crate's own writer passes over
 //! a row group whose bound Parquet has shortened, and filtered scans would then lose its rows.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use arrow_array::{
     ArrayRef, RecordBatch,
@@ -9,6 +9,7 @@ use arrow_array::{
     types::{Float32Type, Float64Type},
 };
 use arrow_schema::DataType;
+use hashbrown::HashSet;
 use iceberg::spec::{DataFileBuilder, Datum, PrimitiveType, Schema};
 use parquet::file::{
     metadata::{ColumnChunkMetaData, ParquetMetaData},
@@ -74,7 +75,7 @@ pub fn repeats(column: &ArrayRef) -> bool {
     if !matches!(column.data_type(), DataType::Utf8 | DataType::Int32 | DataType::Int64 | DataType::Date32) {
         return false;
     }
-    let (cells, mut seen, mut values) = (Cells::of(column), HashSet::new(), 0);
+    let (cells, mut seen, mut values) = (Cells::of(column), HashSet::with_capacity(SAMPLE), 0);
     for row in 0..column.len().min(SAMPLE) {
         match cells.get(row) {
             Cell::Int(number) => seen.insert((number, "".into())),

@@ -46,6 +46,8 @@ pub struct Table {
     pub layout: Arc<Layout>,
     pub inventory: Inventory,
     pub upkeep: Upkeep,
+    /// What a row took when small files were last carried over.
+    pub decoded_row_bytes: u64,
     /// Our entries of the last summary, which claims and compactions carry on.
     pub notes: HashMap<String, String>,
 }

@@ -25,7 +25,7 @@ const FILES_A_PATROL: usize = 4;
 /// Requests are paid for, so among many tables each waits longer: this much for every table that is open.
 const LOOK_SPACING: Duration = Duration::from_millis(500);
 const PATROL_SPACING: Duration = Duration::from_secs(8);
-/// Nothing is expired or deleted on an older sight of the table: someone may have tagged it, or forbidden that.
+/// Upkeep expires and deletes nothing on an older sight of the table: someone may have tagged it, or forbidden that.
 const FRESH: Duration = Duration::from_secs(5);
 /// Deleted rows come due with time alone.
 const PLAN_EVERY: Duration = Duration::from_secs(30);
@@ -50,6 +50,8 @@ pub struct Upkeep {
     pub expires_alone: bool,
     /// A step has failed, perhaps in a sweep, and perhaps leaving files to sweep.
     must_sweep: bool,
+    /// A commit could not read one of its files.
+    pub is_suspect: bool,
     rests_until: Instant,
     patrolled_at: Instant,
     patrolled_files: usize,
@@ -70,6 +72,7 @@ impl Default for Upkeep {
             unswept: None,
             expires_alone: false,
             must_sweep: false,
+            is_suspect: false,
             rests_until: Instant::now(),
             patrolled_at: Instant::now(),
             patrolled_files: 0,
@@ -100,7 +103,7 @@ impl Table {
         }
         let failure = match self.step(pace, tables, writer).await {
             Ok(Some(moves)) => return Upkept::Moved(moves),
-            Ok(None) if self.is_busy() => return Upkept::Busy,
+            Ok(None) if self.is_busy() || self.is_expiry_due() => return Upkept::Busy,
             Ok(None) => return Upkept::Settled,
             Err(failure) => failure,
         };
@@ -129,7 +132,9 @@ impl Table {
         if let Some(sweep) = self.upkeep.sweep.take_if(|sweep| sweep.is_finished()) {
             sweep.await.map_err(anyhow::Error::from)??;
         }
-        let is_suspect = pace == Pace::Thorough || self.patrol(tables).await?;
+        let is_suspect = std::mem::take(&mut self.upkeep.is_suspect)
+            || pace == Pace::Thorough
+            || self.patrol(tables).await?;
         let unseen = self.seen_at.elapsed();
         if is_suspect
             || self.is_load_due(writer)
@@ -150,7 +155,7 @@ impl Table {
                 return Ok(Some(moves));
             }
         }
-        while self.is_expiry_due() {
+        if self.is_expiry_due() {
             self.expire().await?;
         }
         if self.is_sweep_due() {

@@ -44,6 +44,8 @@ const PARALLEL_ROWS: usize = 8192;
 /// The least that S3 takes.
 const PART_BYTES: usize = 5 << 20;
 const ROWS_AT_ONCE: usize = 8192;
+/// Values of this size get no statistics, dictionary or compression, each of which would make whole copies.
+const HUGE_BYTES: usize = 32 << 20;
 
 /// Where a file belongs.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -132,7 +134,7 @@ impl DataWriter {
         if rows == 0 {
             return Ok(());
         }
-        let writers = self.columns.create_column_writers(self.file.flushed_row_groups().len())?;
+        let writers = self.column_writers(&batches)?;
         let per_task = if rows < PARALLEL_ROWS { writers.len() } else { 1 };
         let mut writers = writers.into_iter().enumerate();
         let tasks: Vec<Vec<_>> = std::iter::from_fn(|| {
@@ -150,6 +152,25 @@ impl DataWriter {
         chunks.into_iter().flatten().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
         group.close()?;
         self.upload().await
+    }
+
+    fn column_writers(&self, batches: &[RecordBatch]) -> Result<Vec<ArrowColumnWriter>> {
+        let (schema, group) = (self.layout.arrow(), self.file.flushed_row_groups().len());
+        let mut writers = self.columns.create_column_writers(group)?;
+        for (at, writer) in writers.iter_mut().enumerate() {
+            let is_huge =
+                |rows: &RecordBatch| rows.column(at).get_buffer_memory_size() / rows.num_rows() > HUGE_BYTES;
+            if batches.iter().any(is_huge) {
+                let frugal = WriterProperties::builder()
+                    .set_statistics_enabled(EnabledStatistics::None)
+                    .set_dictionary_enabled(false);
+                let options = options(frugal.set_offset_index_disabled(true));
+                let (_, columns) = ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options)?
+                    .into_serialized_writer()?;
+                *writer = columns.create_column_writers(group)?.swap_remove(at);
+            }
+        }
+        Ok(writers)
     }
 
     async fn upload(&mut self) -> Result<()> {

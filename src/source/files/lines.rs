@@ -62,10 +62,14 @@ impl Lines {
     }
 
     /// At least one page, each with the position after it.
-    pub fn next_pages(&mut self, max_records: usize) -> io::Result<Vec<(Vec<Record>, FilePosition)>> {
-        let mut buffer = Vec::with_capacity(PAGE_BYTES + (16 << 10));
+    pub fn next_pages(
+        &mut self,
+        max_records: usize,
+        page_bytes: usize,
+    ) -> io::Result<Vec<(Vec<Record>, FilePosition)>> {
+        let mut buffer = Vec::with_capacity(page_bytes + (16 << 10));
         self.position.unfinished = false;
-        let skipped = match self.fill(&mut buffer) {
+        let skipped = match self.fill(&mut buffer, page_bytes) {
             // A compressed file that is still being written.
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                 (self.is_at_end, self.position.unfinished) = (true, true);
@@ -103,9 +107,9 @@ impl Lines {
     }
 
     /// Reads a page and the rest of its last line. Returns how much of that line was too long to keep.
-    fn fill(&mut self, buffer: &mut Vec<u8>) -> io::Result<u64> {
+    fn fill(&mut self, buffer: &mut Vec<u8>, page_bytes: usize) -> io::Result<u64> {
         const LONGEST: usize = MAX_RECORD_BYTES + 16;
-        self.input.by_ref().take(PAGE_BYTES as u64).read_to_end(buffer)?;
+        self.input.by_ref().take(page_bytes as u64).read_to_end(buffer)?;
         let rest = self.input.by_ref().take(LONGEST as u64).read_until(b'\n', buffer)?;
         let skipped =
             if rest == LONGEST && !buffer.ends_with(b"\n") { self.input.skip_until(b'\n')? } else { 0 };
@@ -146,7 +150,7 @@ pub fn records_of(
     let mut lines = Lines::resume(Input::Stream(Box::new(input)), FilePosition::default())?
         .ok_or(ErrorKind::UnexpectedEof)?;
     while !lines.is_at_end {
-        lines.next_pages(usize::MAX)?.iter().try_for_each(|(records, _)| each(records))?;
+        lines.next_pages(usize::MAX, PAGE_BYTES)?.iter().try_for_each(|(records, _)| each(records))?;
     }
     match lines.position {
         FilePosition { unfinished: true, line, .. } => {

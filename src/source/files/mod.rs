@@ -100,8 +100,7 @@ impl Files {
                 _ => FilePosition::default(),
             };
             if position.read_whole != Some((file.size, file.last_modified)) {
-                let read =
-                    self.read_file(file, position, from.max_page_records, &mut from.positions, out).await;
+                let read = self.read_file(file, position, from, out).await;
                 read.with_context(|| format!("cannot read {}", file.location))?;
             }
         }
@@ -131,10 +130,10 @@ impl Files {
         &self,
         file: &ObjectMeta,
         mut position: FilePosition,
-        max_records: usize,
-        positions: &mut Positions,
+        resume: &mut Resume,
         out: &Sender<Event>,
     ) -> Result<()> {
+        let (max_records, page_bytes) = (resume.max_page_records, resume.page_bytes);
         // A file that changed without growing was edited. Reading it again is always safe.
         if position.read_whole.take().is_some_and(|(size, _)| file.size <= size) {
             position = FilePosition::default();
@@ -148,14 +147,15 @@ impl Files {
         let name = file.location.to_string();
         while !lines.is_at_end() {
             let (returned, pages) =
-                spawn_blocking(move || lines.next_pages(max_records).map(|pages| (lines, pages))).await??;
+                spawn_blocking(move || lines.next_pages(max_records, page_bytes).map(|pages| (lines, pages)))
+                    .await??;
             lines = returned;
             let last = pages.len() - 1;
             for (at, (records, mut position)) in pages.into_iter().enumerate() {
                 position.read_whole =
                     (at == last && lines.is_at_end()).then_some((file.size, file.last_modified));
                 let moved = (name.clone(), Position::File(position));
-                positions.extend([moved.clone()]);
+                resume.positions.extend([moved.clone()]);
                 let shards = vec![(SHARD.into(), Reach::Behind(None))];
                 out.send(Event::Page(Page { name: name.clone(), records, positions: vec![moved], shards }))
                     .await?;

@@ -102,6 +102,7 @@ impl Kinesis {
             start: from.start,
             is_second: from.is_second,
             max_page_records: from.max_page_records,
+            page_bytes: from.page_bytes,
             #[expect(clippy::disallowed_types)]
             fetching: tokio::sync::Semaphore::new(fetch_bytes),
             fetch_bytes,

@@ -23,7 +23,7 @@ use crate::{
     model::{Clock, Offset, Position, Record, SequenceNumber, ShardPosition, Start, Time},
     observe::{Board, Trouble},
     platform::{aws::explain, back_off, backoff},
-    source::{Event, Gap, PAGE_BYTES, Page, Reach},
+    source::{Event, Gap, Page, Reach},
 };
 
 pub const ACCESS_ADVICE: &str = "The mirror keeps trying. `dsql-mirror check` tries each permission.";
@@ -36,6 +36,7 @@ pub struct Shared {
     pub start: Start,
     pub is_second: bool,
     pub max_page_records: usize,
+    pub page_bytes: usize,
     /// Bytes of replies that may be in memory, over all shards. Each reader is a task of its own.
     #[expect(clippy::disallowed_types)]
     pub fetching: tokio::sync::Semaphore,
@@ -226,7 +227,7 @@ impl Reader {
             let arrived = record.approximate_arrival_timestamp.as_ref().map_or(asked_at, time);
             let (sequence, data) = (SequenceNumber(record.sequence_number), record.data.into_inner());
             bytes += data.len();
-            let is_full = bytes >= PAGE_BYTES || page.len() + 1 == self.shared.max_page_records;
+            let is_full = bytes >= self.shared.page_bytes || page.len() + 1 == self.shared.max_page_records;
             if is_full || records.peek().is_none() {
                 (self.position.last, self.position.read_to) = (Some((sequence.clone(), arrived)), arrived);
             }

@@ -46,12 +46,9 @@ impl Receipts {
 
     /// Whether there is more than positions, which can wait for the lease's next renewal.
     pub fn is_pressing(&self) -> bool {
-        self.used_chunks().next().is_some() || self.is_awaited()
-    }
-
-    /// Whether a verb, or a table that is catching up, is waiting for them to be recorded.
-    pub fn is_awaited(&self) -> bool {
-        !(self.replayed_letters.is_empty()
+        !(self.completed_chunks.is_empty()
+            && self.failed_chunks.is_empty()
+            && self.replayed_letters.is_empty()
             && self.finished_requests.is_empty()
             && self.closed_places.is_empty())
     }

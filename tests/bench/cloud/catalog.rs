@@ -109,7 +109,7 @@ impl Catalog {
         for (name, table) in &mut self.tables {
             let parse =
                 |snapshot: Option<&Snapshot>| serde_json::from_str::<Value>(&snapshot.unwrap().json).unwrap();
-            let (mut claim, mut old) = (parse(table.snapshots.front()), parse(table.snapshots.back()));
+            let (mut claim, mut old) = (parse(table.snapshots.front()), parse(table.snapshots.get(1)));
             let list = claim["manifest-list"].as_str().unwrap().trim_start_matches("s3://").to_owned();
             let (empty_list, writer) = (objects.0[&list].clone(), list.split('-').nth(1).unwrap());
             claim["parent-snapshot-id"] = FIRST_SEQUENCE.into();

@@ -20,7 +20,7 @@ use crate::{
 const KEYS_A_TABLE: usize = 1000;
 const CHANGES_A_COMMIT: usize = 50;
 const MONTH_SECONDS: f64 = 730.0 * 3600.0;
-const IDLE: Duration = Duration::from_secs(60);
+const IDLE: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -92,11 +92,13 @@ fn run(case: Case) {
         workload: Workload::new(shape),
     };
     run.fill();
+    let idle = run.stay_idle();
+    run.age();
 
     let (began, holder) = (Instant::now(), run.start("run"));
     println!("  from a restart to the first commit: {:.1} s", run.first_commit(&holder, began));
     let standby = run.start("run");
-    run.keep_busy(&holder);
+    run.keep_busy(&holder, &idle);
     println!("  the holder: {}", holder.stop());
     println!(
         "  from a stop to the standby's first commit: {:.1} s",
@@ -127,10 +129,26 @@ impl Run {
         self.folder.feed(&mut self.workload, usize::MAX);
     }
 
-    /// Creates the tables, loads them, and gives them a past.
     fn fill(&mut self) {
         self.feed(0);
         println!("  creating and loading them: {}", self.start("run --until-caught-up").finish());
+    }
+
+    /// With a standby, and before any snapshot is due to expire.
+    fn stay_idle(&self) -> Bill {
+        let holder = self.start("run");
+        while holder.metric("lease_holder") == 0.0 {
+            sleep(Duration::from_millis(250));
+        }
+        let standby = self.start("run");
+        sleep(Duration::from_secs(2));
+        let (bill, ()) = Bill::of(&self.cloud, || sleep(IDLE));
+        standby.stop();
+        holder.stop();
+        bill
+    }
+
+    fn age(&self) {
         let inside = &mut *self.cloud.lock();
         let Case { interval_seconds, kept_snapshots, .. } = self.case;
         inside.catalog.age(kept_snapshots as i64, interval_seconds as i64 * 1000, &mut inside.objects);
@@ -161,15 +179,12 @@ impl Run {
         times
     }
 
-    fn keep_busy(&mut self, holder: &Worker) {
+    fn keep_busy(&mut self, holder: &Worker, idle: &Bill) {
         let cloud = self.cloud.clone();
         cloud.lock().catalog.table_commits = 0;
         let (busy, times) = Bill::of(&cloud, || self.commit_times(holder));
         let (batches, table_commits) = (times.len() as f64, cloud.lock().catalog.table_commits as f64);
         let snapshots = cloud.lock().catalog.snapshots() / self.case.tables;
-        // The last commit's upkeep, and one collection of state files.
-        sleep(Duration::from_secs(35));
-        let (idle, ()) = Bill::of(&cloud, || sleep(IDLE));
 
         let slowest = times.iter().copied().fold(0.0, f64::max);
         println!(
@@ -187,7 +202,7 @@ impl Run {
             each("catalog")
         );
         let beyond_idle =
-            |of: &dyn Fn(&Bill) -> f64| (of(&busy) - of(&idle) * busy.seconds / idle.seconds) / batches;
+            |of: &dyn Fn(&Bill) -> f64| (of(&busy) - of(idle) * busy.seconds / idle.seconds) / batches;
         println!(
             "  a batch: {:.1} state requests beyond idle polling",
             beyond_idle(&|bill| bill.count("state"))

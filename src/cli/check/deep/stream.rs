@@ -19,7 +19,7 @@ use crate::{
     normalize::Normalizer,
     observe::{Severity, span},
     schema::Tables,
-    source::{Event, Page, Reach, Resume, Source},
+    source::{Event, PAGE_BYTES, Page, Reach, Resume, Source},
 };
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(60);
@@ -125,7 +125,13 @@ struct Reading<'a> {
 impl<'a> Reading<'a> {
     fn start(parts: &'a Parts, source: Arc<dyn Source>) -> Self {
         let start = Start::At(parts.clock.now() - START_BEFORE_NOW);
-        let from = Resume { positions: Positions::new(), start, max_page_records: 10_000, is_second: false };
+        let from = Resume {
+            positions: Positions::new(),
+            start,
+            max_page_records: 10_000,
+            page_bytes: PAGE_BYTES,
+            is_second: false,
+        };
         let (out, events) = mpsc::channel(2);
         let task = AbortOnDropHandle::new(tokio::spawn(async move { source.read(from, out).await }));
         Self { parts, events, task }

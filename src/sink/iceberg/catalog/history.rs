@@ -38,10 +38,13 @@ impl Snapshot<'_> {
         serde_json::from_str(self.summary.map(RawValue::get).filter(|json| json.contains(text))?).ok()
     }
 
-    /// Whether it is a compaction of ours that may have added files named for `sequence` or earlier.
+    /// Whether it may have added files that are named for `sequence` or earlier, though it came later.
     fn has_files_from(&self, sequence: i64) -> bool {
-        let summary =
-            self.summary_with("\"replace\"").filter(|_| file_name(&self.manifest_list).starts_with("m-"));
+        if !file_name(&self.manifest_list).starts_with("m-") {
+            // Another engine has cherry-picked it, perhaps from one of ours.
+            return self.summary_with("source-snapshot-id").is_some();
+        }
+        let summary = self.summary_with("\"replace\"");
         // Earlier releases did not say when it began.
         summary.is_some_and(|summary| summary.get(BEGAN_AT).and_then(|it| it.parse().ok()) <= Some(sequence))
     }
