@@ -22,7 +22,9 @@ fn a_format_1_state_store_opens_whole() {
     assert_eq!(project.letters().len(), 1);
 }
 
-on_each!([format_1: 1, format_2: 2], [
+const RELEASED: [u32; 2] = [1, 2];
+
+on_each!([format_1: RELEASED[0], format_2: RELEASED[1]], [
     an_iceberg_warehouse_opens_whole,
     a_postgresql_sink_opens_whole,
     versions_that_firehose_took_open_whole,
