@@ -113,7 +113,7 @@ fn a_small_table_is_rewritten_whole_and_a_larger_one_gets_delete_files() {
 }
 
 #[test]
-fn a_small_file_that_is_lost_is_reported_by_the_commit_that_would_rewrite_it() {
+fn a_small_file_that_is_lost_does_not_block_commits_and_is_reported() {
     let project = Project::new(SCHEMA, "");
     project.feed(&[upsert(1, 10), upsert(2, 10)]);
     let mut worker = project.start();
@@ -122,7 +122,7 @@ fn a_small_file_that_is_lost_is_reported_by_the_commit_that_would_rewrite_it() {
     std::fs::remove_file(project.files_in("warehouse/public").into_iter().find(is_data).unwrap()).unwrap();
     project.feed(&[upsert(1, 20)]);
     assert_eq!(worker.exit_status(), Some(3));
-    assert_mentions(&worker.log(), &["has lost 1 of its files"]);
+    assert_mentions(&worker.log(), &["without rewriting small files", "has lost 1 of its files"]);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::s3::Objects;
 
 /// Leaves room for [`Catalog::age`] to put snapshots before the first.
-const FIRST_SEQUENCE: i64 = 10_000;
+const FIRST_SEQUENCE: i64 = 20_000;
 
 #[derive(Default)]
 pub struct Catalog {

@@ -61,8 +61,8 @@ impl Bill {
         self.requests
             .iter()
             .filter(|(kind, _)| kind.starts_with(prefix))
-            .map(|(_, count)| *count as f64)
-            .sum()
+            .map(|(_, count)| count)
+            .sum::<usize>() as f64
     }
 
     /// For S3's requests. A bulk delete is priced as a PUT, to be safe.
@@ -151,7 +151,12 @@ impl Run {
     fn age(&self) {
         let inside = &mut *self.cloud.lock();
         let Case { interval_seconds, kept_snapshots, .. } = self.case;
-        inside.catalog.age(kept_snapshots as i64, interval_seconds as i64 * 1000, &mut inside.objects);
+        // Half as many again are overdue, so that every table is swept at once.
+        inside.catalog.age(
+            kept_snapshots as i64 * 3 / 2,
+            interval_seconds as i64 * 1000,
+            &mut inside.objects,
+        );
     }
 
     fn first_commit(&mut self, worker: &Worker, since: Instant) -> f64 {
