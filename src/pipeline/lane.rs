@@ -18,7 +18,7 @@ use super::{
     waiting::Waiting,
 };
 use crate::{
-    model::{Changes, Origin, Position, Time, Version},
+    model::{Changes, Origin, Time, Version},
     normalize::{Normalizer, Parsed},
     source::{PAGE_BYTES, Resume},
     store::{LaneId, NewPiece, PlaceId, Receipts, positions},
@@ -209,10 +209,6 @@ impl Lane {
         if self.id == LaneId::Main && !self.has_had_records {
             // A table that stops in the very first batch needs these, to tell later whether records were trimmed.
             lease.change().note_positions(positions.iter().cloned().collect());
-        }
-        // What waits from a file that is gone could not be read again.
-        if positions.iter().any(|(_, position)| *position == Position::Gone) {
-            self.waiting.hurry();
         }
         self.open.receipts.positions.extend(positions);
         self.open.add(parsed, Origin::Stream);

@@ -24,7 +24,7 @@ use super::{
     table::{Roster, State, Table},
 };
 use crate::{
-    model::{Origin, Stop, Version},
+    model::{Origin, Position, Stop, Version},
     normalize::Normalizer,
     observe::{Role, Trouble},
     schema::Tables,
@@ -201,6 +201,10 @@ impl<'r> Session<'r> {
     async fn accept_page(&mut self, page: ParsedPage) -> Result<()> {
         if self.main.lacks_room_for(&page.parsed) {
             self.commit().await?;
+        }
+        // What waits from a file that is gone could not be read again, and a place is judged by the checkpoint.
+        if self.main.waiting_since().is_some() && page.positions.iter().any(|(_, at)| *at == Position::Gone) {
+            self.commit_all().await?;
         }
         catch_up::note_vanished_files(&self.context.lease, &page.positions).await?;
         if let Some(scans) = &mut self.scans {

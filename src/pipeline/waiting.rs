@@ -27,6 +27,8 @@ struct Schedule {
     name: String,
     interval: Duration,
     due_at: Instant,
+    /// Of the last batch that left none of its changes waiting.
+    read_to: Option<Time>,
 }
 
 /// What is left of one batch, with the receipts of later ones that have nothing left.
@@ -41,7 +43,12 @@ impl Waiting {
         let tables = config.tables.iter().filter_map(|(name, table)| {
             Some((
                 name.id(),
-                Schedule { name: name.to_string(), interval: table.interval?, due_at: Instant::now() },
+                Schedule {
+                    name: name.to_string(),
+                    interval: table.interval?,
+                    due_at: Instant::now(),
+                    read_to: None,
+                },
             ))
         });
         Self {
@@ -87,12 +94,14 @@ impl Waiting {
         self.keep(batch, &early, now);
         self.release(batch, &early);
         batch.receipts.heartbeat = heartbeat;
-        for (_, schedule) in
-            self.tables.iter_mut().filter(|(id, _)| with_changes.contains(id) && !early.contains(id))
-        {
-            schedule.due_at = moment + schedule.interval;
+        for (id, schedule) in self.tables.iter_mut().filter(|(id, _)| !early.contains(id)) {
+            schedule.read_to = read_to;
+            if with_changes.contains(id) {
+                schedule.due_at = moment + schedule.interval;
+            }
         }
-        let except = || early.iter().map(|id| self.tables[id].name.clone()).collect();
+        let except =
+            || early.iter().map(|id| (self.tables[id].name.clone(), self.tables[id].read_to)).collect();
         batch.ahead =
             read_to.filter(|_| !early.is_empty()).map(|read_to| Ahead { read_to, except: except() });
     }

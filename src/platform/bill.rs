@@ -10,7 +10,10 @@ use prometheus::{IntCounterVec, Opts};
 
 pub static REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let options = Opts::new("requests_total", "Requests sent to other services, retries included.");
-    IntCounterVec::new(options, &["service", "kind"]).expect("the metric is valid")
+    let requests = IntCounterVec::new(options, &["service", "kind"]).expect("the metric is valid");
+    // So that the metric exists for a mirror of local files too.
+    requests.with_label_values(&["state", "put"]);
+    requests
 });
 
 pub fn count(service: &str, kind: &str) {

@@ -30,20 +30,20 @@ impl Gate {
     pub async fn enter(&self, weight: usize) -> Turn<'_> {
         loop {
             let freed = self.freed.notified();
-            if self.try_take(weight) {
-                return Turn { gate: self, weight };
+            if let Some(turn) = self.try_enter(weight) {
+                return turn;
             }
             freed.await;
         }
     }
 
-    fn try_take(&self, weight: usize) -> bool {
+    pub fn try_enter(&self, weight: usize) -> Option<Turn<'_>> {
         let mut room = self.lock();
-        let fits = room.taken == 0 || room.taken + weight <= room.size;
-        if fits {
-            room.taken += weight;
+        if room.taken > 0 && room.taken + weight > room.size {
+            return None;
         }
-        fits
+        room.taken += weight;
+        Some(Turn { gate: self, weight })
     }
 
     pub fn taken(&self) -> usize {

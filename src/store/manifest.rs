@@ -128,7 +128,8 @@ pub struct Checkpoint {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ahead {
     pub read_to: Time,
-    pub except: BTreeSet<String>,
+    /// Each with how far it is itself, if that is known.
+    pub except: BTreeMap<String, Option<Time>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -278,8 +279,8 @@ impl Reading {
 impl Checkpoint {
     /// Everything that reached the source before this is in the table.
     pub fn read_to_for(&self, table: &str) -> Option<Time> {
-        let ahead = self.ahead.as_ref().filter(|ahead| !ahead.except.contains(table));
-        ahead.map(|ahead| ahead.read_to).or(self.read_to)
+        let of_table = |ahead: &Ahead| ahead.except.get(table).copied().unwrap_or(Some(ahead.read_to));
+        self.ahead.as_ref().and_then(of_table).or(self.read_to)
     }
 
     pub(super) fn is_unread(&self) -> bool {

@@ -56,6 +56,13 @@ fn it_is_committed_early_when_too_much_waits() {
 }
 
 #[test]
+fn it_is_committed_early_when_its_file_is_deleted() {
+    let (project, _worker) = with_a_change_waiting("");
+    project.files_in("stream").into_iter().for_each(|file| std::fs::remove_file(file).unwrap());
+    eventually("it is saved", || project.versions("u") == [(1, 10), (2, 20)]);
+}
+
+#[test]
 fn it_is_refused_with_whole_transactions_and_beyond_six_hours() {
     let project = Project::new(TWO_TABLES, "table.u.interval = '7h'\ncommit.consistency = 'transaction'");
     assert_mentions(

@@ -126,6 +126,19 @@ fn a_small_file_that_is_lost_does_not_block_commits_and_is_reported() {
 }
 
 #[test]
+fn a_small_file_that_cannot_be_read_is_a_trouble() {
+    let project = Project::new(SCHEMA, "");
+    project.feed(&[upsert(1, 10), upsert(2, 10)]);
+    let worker = project.start();
+    eventually("the rows are in", || worker.status()["records"]["applied"] == 2);
+    let is_data = |file: &PathBuf| file.extension().unwrap() == "parquet";
+    std::fs::write(project.files_in("warehouse/public").into_iter().find(is_data).unwrap(), "cut off")
+        .unwrap();
+    project.feed(&[upsert(1, 20)]);
+    eventually("it is named", || worker.status()["trouble"].to_string().contains("cannot read"));
+}
+
+#[test]
 fn a_sweep_spares_every_file_of_a_kept_or_tagged_snapshot() {
     for rewrite_below in [0, 100_000] {
         let settings = format!("sink = {{ keep_snapshots = '2s', rewrite_below = {rewrite_below} }}");

@@ -73,7 +73,8 @@ impl World {
             if checker.has_scans { "url = 'simulated'\n" } else { "" },
             if has_markers { "watermark_table = 'marks'" } else { "" },
         );
-        for table in 0..TABLES {
+        // The last table may not exist yet.
+        for table in 0..TABLES - 1 {
             if !checker.whole_transactions && rng.random_bool(0.2) {
                 settings += &format!("\n[table.t{table}]\ninterval = '{}s'", rng.random_range(1..25));
             }

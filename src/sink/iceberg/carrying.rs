@@ -84,16 +84,21 @@ impl Carrying {
         self.files.iter().map(|(_, data)| data.live_rows()).sum()
     }
 
-    /// Roughly what its rows will take in memory.
+    /// With the deleted ones, which are decoded too.
+    fn stored_rows(&self) -> u64 {
+        self.files.iter().map(|(_, data)| data.entry.file.record_count()).sum()
+    }
+
+    /// Roughly what its files will take in memory.
     pub fn bytes(&self) -> usize {
-        (self.rows() * self.row_bytes) as usize
+        (self.stored_rows() * self.row_bytes) as usize
     }
 
     /// Nothing is carried if the files cannot be read, or need much more memory than was set aside.
     pub async fn read(self, table: &mut Table) -> Carried {
         self.try_read(table).await.unwrap_or_else(|error| {
             tracing::warn!(table = %table.name, "committing without rewriting small files: {error:#}");
-            table.upkeep.is_suspect = true;
+            table.upkeep.failed_read = Some(error);
             Carried::default()
         })
     }
@@ -103,7 +108,7 @@ impl Carrying {
             return Ok(Carried::default());
         }
         let fetched = read::Fetched::new(&table.files, &self.files, &table.layout.all).await?;
-        table.decoded_row_bytes = fetched.decoded_bytes() / self.rows();
+        table.decoded_row_bytes = fetched.decoded_bytes() / self.stored_rows();
         if fetched.decoded_bytes() > 2 * self.bytes() as u64 + SPARE_BYTES {
             return Ok(Carried::default());
         }

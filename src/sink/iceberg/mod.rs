@@ -59,7 +59,7 @@ pub use expiry::KeepsSnapshots;
 pub use layout::check_partitioning;
 
 /// Tables worked on at once. Each mostly waits, and their memory and catalog calls have limits of their own.
-const TABLES_AT_ONCE: usize = 256;
+const TABLES_AT_ONCE: usize = 128;
 /// Each that waits for a local disk takes a thread.
 const LOCAL_TABLES_AT_ONCE: usize = 16;
 
@@ -82,6 +82,8 @@ struct Context {
     /// Memory for the data files that commits are writing.
     writing: Gate,
     background: Gate,
+    /// In snapshots, for the tables that upkeep is expiring some of.
+    expiring: Gate,
 }
 
 impl Context {
@@ -102,6 +104,7 @@ impl Iceberg {
             row_group_bytes: limits.row_group_bytes(),
             carried_bytes: limits.batch_bytes() * 2 / 3,
             writing: Gate::new(3 * limits.row_group_bytes()),
+            expiring: Gate::new(upkeep::SNAPSHOTS_AT_ONCE),
             background: Gate::new(upkeep::BACKGROUND_PLACES),
         };
         Ok(Self { context: Arc::new(context), tables: OpenTables::default() })

@@ -34,6 +34,8 @@ pub const BACKGROUND_PLACES: usize = 16;
 const LARGE_JOB_PLACES: usize = BACKGROUND_PLACES / 2 + 1;
 const SMALL_JOB_BYTES: u64 = 1 << 20;
 const SMALL_JOB_FILES: usize = 1000;
+/// The reply to an expiry has all of its table's snapshots, and the next commit waits while it is read.
+pub const SNAPSHOTS_AT_ONCE: usize = 20_000;
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(30);
 const SWEEP_WITHIN: Duration = Duration::from_secs(3600);
 /// Time for the compaction that an overdue row has set off.
@@ -50,8 +52,8 @@ pub struct Upkeep {
     pub expires_alone: bool,
     /// A step has failed, perhaps in a sweep, and perhaps leaving files to sweep.
     must_sweep: bool,
-    /// A commit could not read one of its files.
-    pub is_suspect: bool,
+    /// Why a commit could not read one of the files. The next step reports it.
+    pub failed_read: Option<anyhow::Error>,
     rests_until: Instant,
     patrolled_at: Instant,
     patrolled_files: usize,
@@ -72,7 +74,7 @@ impl Default for Upkeep {
             unswept: None,
             expires_alone: false,
             must_sweep: false,
-            is_suspect: false,
+            failed_read: None,
             rests_until: Instant::now(),
             patrolled_at: Instant::now(),
             patrolled_files: 0,
@@ -132,14 +134,16 @@ impl Table {
         if let Some(sweep) = self.upkeep.sweep.take_if(|sweep| sweep.is_finished()) {
             sweep.await.map_err(anyhow::Error::from)??;
         }
-        let is_suspect = std::mem::take(&mut self.upkeep.is_suspect)
-            || pace == Pace::Thorough
-            || self.patrol(tables).await?;
+        let failed_read = self.upkeep.failed_read.take();
+        let is_suspect = failed_read.is_some() || pace == Pace::Thorough || self.patrol(tables).await?;
+        let context = self.context.clone();
+        let expiry =
+            self.is_expiry_due().then(|| context.expiring.try_enter(self.history().snapshots)).flatten();
         let unseen = self.seen_at.elapsed();
         if is_suspect
             || self.is_load_due(writer)
             || unseen >= LOOK_EVERY.max(LOOK_SPACING * tables)
-            || (unseen >= FRESH && (self.is_expiry_due() || self.is_sweep_due()))
+            || (unseen >= FRESH && (expiry.is_some() || self.is_sweep_due()))
         {
             if let Some(moves) = self.refresh(writer).await? {
                 return Ok(Some(moves));
@@ -148,6 +152,9 @@ impl Table {
                 return Err(Failure::Stale(loss));
             }
         }
+        if let Some(error) = failed_read {
+            return Err(Failure::Clean(error));
+        }
         let finished = self.upkeep.compaction.take_if(|compaction| compaction.task.is_finished());
         if let Some(Compaction { task, began, sequence }) = finished {
             let outputs = task.await.map_err(anyhow::Error::from)??;
@@ -155,7 +162,7 @@ impl Table {
                 return Ok(Some(moves));
             }
         }
-        if self.is_expiry_due() {
+        if expiry.is_some() && self.is_expiry_due() {
             self.expire().await?;
         }
         if self.is_sweep_due() {

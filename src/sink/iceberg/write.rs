@@ -44,7 +44,8 @@ const PARALLEL_ROWS: usize = 8192;
 /// The least that S3 takes.
 const PART_BYTES: usize = 5 << 20;
 const ROWS_AT_ONCE: usize = 8192;
-/// Values of this size get no statistics, dictionary or compression, each of which would make whole copies.
+/// A batch whose values average this size gets no statistics, dictionary or compression, each of which would
+/// make whole copies. A chunked row is a batch of its own.
 const HUGE_BYTES: usize = 32 << 20;
 
 /// Where a file belongs.

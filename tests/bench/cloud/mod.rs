@@ -95,21 +95,30 @@ fn run(case: Case) {
     let idle = run.stay_idle();
     run.age();
 
+    run.feed_a_commit();
     let (began, holder) = (Instant::now(), run.start("run"));
-    println!("  from a restart to the first commit: {:.1} s", run.first_commit(&holder, began));
+    println!("  from a restart to the first commit: {:.1} s", first_commit(&holder, began));
     let standby = run.start("run");
     run.keep_busy(&holder, &idle);
     println!("  the holder: {}", holder.stop());
-    println!(
-        "  from a stop to the standby's first commit: {:.1} s",
-        run.first_commit(&standby, Instant::now())
-    );
+    let stopped = Instant::now();
+    run.feed_a_commit();
+    println!("  from a stop to the standby's first commit: {:.1} s", first_commit(&standby, stopped));
     let last = run.start("run");
     sleep(Duration::from_secs(5));
     drop(standby);
-    println!("  from a kill to the standby's first commit: {:.1} s", run.first_commit(&last, Instant::now()));
+    let killed = Instant::now();
+    run.feed_a_commit();
+    println!("  from a kill to the standby's first commit: {:.1} s", first_commit(&last, killed));
     last.stop();
     run.check();
+}
+
+fn first_commit(worker: &Worker, since: Instant) -> f64 {
+    while worker.committed() == 0 {
+        sleep(Duration::from_millis(250));
+    }
+    since.elapsed().as_secs_f64()
 }
 
 impl Run {
@@ -159,12 +168,8 @@ impl Run {
         );
     }
 
-    fn first_commit(&mut self, worker: &Worker, since: Instant) -> f64 {
+    fn feed_a_commit(&mut self) {
         self.feed(self.case.tables * CHANGES_A_COMMIT);
-        while worker.committed() == 0 {
-            sleep(Duration::from_millis(250));
-        }
-        since.elapsed().as_secs_f64()
     }
 
     /// Feeds each batch after the commit before it. Returns how long each commit took.
@@ -173,7 +178,7 @@ impl Run {
         let mut times = Vec::new();
         let mut sum = holder.metric("commit_duration_seconds_sum");
         while times.len() < commits {
-            self.feed(self.case.tables * CHANGES_A_COMMIT);
+            self.feed_a_commit();
             let before = sum;
             while sum == before {
                 sleep(Duration::from_millis(100 * self.case.interval_seconds as u64));

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use crate::platform::{Gate, Turn};
 
-const MOST: f64 = 256.0;
+const MOST: f64 = 128.0;
 /// So that one call that hangs does not stop all others.
 const LEAST: f64 = 2.0;
 /// For each call that is answered, which makes a tenth more with each round trip.
@@ -82,10 +82,10 @@ mod tests {
     async fn a_burst_of_refusals_halves_the_calls_once_and_answers_bring_them_back() {
         let throttle = Throttle::new();
         fill(&throttle).iter().for_each(Slot::note_throttled);
-        assert_eq!(fill(&throttle).len(), 128);
+        assert_eq!(fill(&throttle).len(), 64);
         fill(&throttle).iter().for_each(Slot::note_answered);
-        assert_eq!(fill(&throttle).len(), 140);
+        assert_eq!(fill(&throttle).len(), 70);
         throttle.enter().await.note_unavailable();
-        assert_eq!(fill(&throttle).len(), 140);
+        assert_eq!(fill(&throttle).len(), 70);
     }
 }
