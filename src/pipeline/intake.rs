@@ -91,6 +91,10 @@ impl Intake {
         Self { arrivals, _task: AbortOnDropHandle::new(task) }
     }
 
+    pub fn queued(&self) -> usize {
+        self.arrivals.len()
+    }
+
     pub async fn next(&mut self) -> Arrival {
         let failed = || Arrival::End(Err(anyhow::anyhow!("reading the source stopped unexpectedly")));
         self.arrivals.recv().await.map_or_else(failed, |(arrival, _room)| arrival)

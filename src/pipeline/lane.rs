@@ -160,6 +160,11 @@ impl Lane {
         })
     }
 
+    /// How many arrivals [`Self::next`] has ready.
+    pub fn queued(&self) -> usize {
+        self.intake.as_ref().map_or(0, Intake::queued)
+    }
+
     /// Never resolves once reading has ended.
     pub async fn next(&mut self) -> Arrival {
         let Some(intake) = &mut self.intake else { return std::future::pending().await };

@@ -153,17 +153,18 @@ impl<'r> Session<'r> {
                 }
             }
             self.turn += 1;
-            tokio::select! {
+            let new_tables = tokio::select! {
                 biased;
-                () = sleep_until(self.main.seal_at()) => self.commit().await?,
-                () = sleep_until(chores_at), if !stop.is_cancelled() => {}
-                () = self.roster.opening_ended() => drop(self.roster.tend().await?),
+                () = sleep_until(self.main.seal_at()) => self.commit_on_time().await?,
+                () = sleep_until(chores_at), if !stop.is_cancelled() => None,
+                () = self.roster.opening_ended() => self.roster.tend().await.map(|_| None)?,
                 input = next_input(&mut self.main, &mut self.catch_up, &mut self.scans, self.turn) => {
-                    if let Some(tables) = self.accept(input).await? {
-                        self.commit_all().await?;
-                        return Ok(End::NewSchema(Box::new(tables)));
-                    }
+                    self.accept(input).await?
                 }
+            };
+            if let Some(tables) = new_tables {
+                self.commit_all().await?;
+                return Ok(End::NewSchema(Box::new(tables)));
             }
             // Someone who has just started the mirror should not wait an interval for the first rows.
             if !was_caught_up && self.main.progress().caught_up_at().is_some() {
@@ -172,6 +173,20 @@ impl<'r> Session<'r> {
                 self.commit().await?;
             }
         }
+    }
+
+    /// First takes what has queued up. After a commit that outlasted the interval, that is the whole batch.
+    async fn commit_on_time(&mut self) -> Result<Option<Tables>> {
+        let due_at = self.main.seal_at();
+        for _ in 0..self.main.queued() {
+            let arrival = self.main.next().await;
+            let new_tables = self.accept(Input::Main(arrival)).await?;
+            let has_committed = self.main.seal_at() != due_at;
+            if new_tables.is_some() || has_committed {
+                return Ok(new_tables);
+            }
+        }
+        self.commit().await.map(|()| None)
     }
 
     /// Returns the new tables if a page shows that the schema has changed; it is then read again.

@@ -88,7 +88,10 @@ impl Catalog {
                     metadata["refs"]["main"] =
                         json!({"snapshot-id": update["snapshot-id"], "type": "branch"});
                 }
-                "remove-snapshots" => snapshots.retain(|it| update["snapshot-ids"][0] != it.id),
+                "remove-snapshots" => {
+                    let at = snapshots.iter().position(|it| update["snapshot-ids"][0] == it.id);
+                    snapshots.remove(at.unwrap());
+                }
                 "set-properties" => metadata["properties"]
                     .as_object_mut()
                     .unwrap()
