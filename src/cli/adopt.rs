@@ -32,7 +32,11 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
     let mirror = parts.store().await?.manifest().await?.unwrap_or_default().mirror;
     let terms = Terms { adopts: true, may_discard: parts.config.can_mend(), ..Terms::default() };
     for table in tables.mirrored.iter().filter(|table| names.contains(&table.name.to_string())) {
-        if sink.check(table, &mirror, &terms).await?.is_none() {
+        let mut exists = false;
+        for table in table.in_sink() {
+            exists |= sink.check(table, &mirror, &terms).await?.is_some();
+        }
+        if !exists {
             bail!(Stop::Usage(format!(
                 "the sink has no table {} to adopt; `dsql-mirror run` creates it",
                 table.target

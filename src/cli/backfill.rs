@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{output::print, parts::Parts};
+use super::{keys, output::print, parts::Parts};
 use crate::{
     model::{Stop, TableSchema},
     scan::Range,
@@ -23,7 +23,7 @@ pub struct Args {
 
 pub async fn run(args: Args, parts: Parts) -> Result<()> {
     let (database, tables) = (parts.source_database()?, parts.tables().await?);
-    let names = Parts::choose(&tables, &args.tables)?;
+    let names = Parts::choose_keyed(&tables, &args.tables)?;
     if args.skip || args.from.is_some() {
         let states = parts.store().await?.manifest().await?.unwrap_or_default().tables;
         if let Some(refusal) = names.iter().find_map(|name| states.get(name)?.refusal_to_pass_over(name)) {
@@ -49,14 +49,7 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
 }
 
 fn key(table: &TableSchema, text: &str) -> Result<Vec<String>, Stop> {
-    let values: Vec<_> = match serde_json::from_str::<Vec<&serde_json::value::RawValue>>(text) {
-        Ok(values) => values
-            .iter()
-            .map(|value| serde_json::from_str(value.get()).unwrap_or(value.get().to_owned()))
-            .collect(),
-        Err(_) if table.key.len() == 1 => vec![text.to_owned()],
-        Err(_) => text.split(',').map(str::to_owned).collect(),
-    };
+    let values = keys::values(table, text);
     match values.len() {
         count if (1..=table.key.len()).contains(&count) => Ok(values),
         count => Err(Stop::Usage(format!(

@@ -5,11 +5,7 @@ use std::{fs, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{
-    output::{Format, print},
-    parts::Parts,
-    show,
-};
+use super::{output::print, parts::Parts, show};
 use crate::{config::Config, model::Stop, pipeline::Until};
 
 const CONFIG: &str = include_str!("../../config/local.toml");
@@ -59,12 +55,12 @@ pub async fn run(args: Args) -> Result<()> {
     parts.drive(parts.pipeline(tables.clone(), true, Until::CaughtUp).await?).await?;
     for table in &tables.mirrored {
         print(format!("\n{}, read back from Iceberg:\n", table.target))?;
-        show::run(
-            show::Args { table: table.name.to_string(), limit: None, format: Format::default() },
-            &parts,
-        )
-        .await?;
+        show::run(show::Args { table: table.name.to_string(), ..show::Args::default() }, &parts).await?;
     }
+    print("\nThe history of order 1, with the late change in its place:\n")?;
+    let past =
+        show::Args { table: "orders".into(), key: Some("1".into()), versions: true, ..show::Args::default() };
+    show::run(past, &parts).await?;
     let counts = parts.board.status().records;
     Ok(print(format!(
         "\nOf {} records, {} were applied, {} were filtered out as duplicate or stale,\nand {} were pieces of a chunked row.\n\n\
@@ -79,7 +75,7 @@ pub async fn run(args: Args) -> Result<()> {
 
 fn change(op: &str, table: &str, second: i64, image: Value) -> Value {
     let side = if op == "d" { "before" } else { "after" };
-    let source = json!({"version": "1.0", "ts_ns": (1_790_000_000 + second) * 1_000_000_000, "schema": "public", "table": table});
+    let source = json!({"version": "1.0", "ts_ns": (1_790_000_000 + second) * 1_000_000_000, "txId": format!("tx{second}"), "schema": "public", "table": table});
     json!({"type": "full", "op": op, side: image, "source": source})
 }
 

@@ -8,8 +8,10 @@ mod check;
 mod checkpoint;
 mod dead_letters;
 mod demo;
+mod erase;
 mod healthcheck;
 mod init;
+mod keys;
 mod lambda;
 mod output;
 mod parts;
@@ -20,6 +22,7 @@ mod state;
 mod status;
 mod transform;
 mod verify;
+mod views;
 
 use std::{
     io::{ErrorKind, IsTerminal},
@@ -60,8 +63,12 @@ enum Verb {
     Run(run::Args),
     /// Show progress and trouble
     Status(output::Format),
-    /// Print a mirrored table's rows
+    /// Print a mirrored table's rows, one row's past, or the table as it was
     Show(show::Args),
+    /// Print SQL views over the history tables: versions with valid-from and valid-to, and soft deletes
+    Views(views::Args),
+    /// Remove deleted rows' past from every file that the mirror keeps
+    Erase(erase::Args),
     /// Print each record as the flat JSON line that Firehose would get
     Transform(transform::Args),
     /// Load tables from the database, beside the stream
@@ -129,6 +136,8 @@ async fn dispatch(Cli { verb, config }: Cli) -> Result<()> {
         Verb::Run(args) => run::run(args, parts()?).await,
         Verb::Status(format) => status::run(format, parts()?).await,
         Verb::Show(args) => show::run(args, &parts()?).await,
+        Verb::Views(args) => views::run(args, &parts()?).await,
+        Verb::Erase(args) => erase::run(args, parts()?).await,
         Verb::Transform(args) => transform::run(args, parts()?).await,
         Verb::Backfill(args) => backfill::run(args, parts()?).await,
         Verb::Verify(args) => verify::run(args, parts()?).await,

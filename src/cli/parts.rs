@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
@@ -73,7 +73,7 @@ impl Parts {
         let now = catalog.read_at().unwrap_or(Version::at(self.clock.now()));
         let mut tables =
             schema::follow(Arc::new(catalog), &manifest.known(), &self.config, now).map_err(Stop::Usage)?;
-        tables.favour_incumbents(|table| manifest.is_incumbent(table));
+        tables.favour_incumbents(|table| manifest.has_its_targets(table));
         Ok(tables)
     }
 
@@ -88,6 +88,22 @@ impl Parts {
             given.iter().map(|name| tables.named(name)).collect::<Result<_, _>>().map_err(Stop::Usage)?;
         let chosen = tables.mirrored.iter().filter(|table| given.is_empty() || named.contains(table));
         Ok(chosen.map(|table| table.name.to_string()).collect())
+    }
+
+    /// The same, for a verb that matches the database's rows with the sink's.
+    pub fn choose_keyed(tables: &Tables, given: &[String]) -> Result<Vec<String>> {
+        let mut names = Self::choose(tables, given)?;
+        for table in tables.mirrored.iter().filter(|table| !table.has_key()) {
+            let name = table.name.to_string();
+            ensure!(
+                given.is_empty() || !names.contains(&name),
+                Stop::Usage(format!(
+                    "{name} has no primary key, so its rows cannot be matched with its history"
+                ))
+            );
+            names.retain(|other| *other != name);
+        }
+        Ok(names)
     }
 
     pub async fn store(&self) -> Result<Store> {
@@ -162,25 +178,25 @@ impl Parts {
     }
 
     /// Leaves a request for the lease holder, and serves it here if there is none. Returns once it
-    /// is done and `scanned` have been scanned.
-    pub async fn ask(&self, tables: Tables, request: Request, scanned: Vec<String>) -> Result<()> {
+    /// is done and `scanned` have been scanned, with the request's name.
+    pub async fn ask(&self, tables: Tables, request: Request, scanned: Vec<String>) -> Result<String> {
         let reads_source = match request {
             Request::Scan { .. } => true,
-            Request::Adopt { .. } => self.database.is_some(),
+            // A history is compared with its table only once that has all of the stream.
+            Request::Adopt { .. } => {
+                self.database.is_some() || tables.mirrored.iter().any(|it| it.history.is_some())
+            }
             // Only the stream can show that transactions are whole.
             Request::Replay(_) => self.config.commit.whole_transactions,
             _ => false,
         };
         let mut pipeline = self.pipeline(tables, reads_source, Until::Stopped).await?;
         let request = pipeline.store.ask(request, self.clock.now(), &pipeline.candidate.id).await?;
-        pipeline.until = Until::Served { request, tables: scanned };
+        pipeline.until = Until::Served { request: request.clone(), tables: scanned };
         let stop = pipeline.stop.clone();
         self.drive(pipeline).await?;
-        anyhow::ensure!(
-            !stop.is_cancelled(),
-            "stopped early; the request stands, and the next worker finishes it"
-        );
-        Ok(())
+        ensure!(!stop.is_cancelled(), "stopped early; the request stands, and the next worker finishes it");
+        Ok(request)
     }
 }
 

@@ -44,6 +44,10 @@ fn cost(content: &Content) -> String {
             file.entries,
             if let [table] = &tables[..] { table } else { "several tables" }
         ),
+        Content::Erased { table, file } => format!(
+            "{} erased keys of {table} are forgotten, so a late record may bring their past back; erase them again",
+            file.entries
+        ),
         Content::Letters(file) => format!("{} dead letters are lost", file.count),
         Content::Piece { .. } => "A chunked record is lost".into(),
         Content::Positions(_) => "Files or shards that were finished are read again".into(),

@@ -39,7 +39,7 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
         .reader
         .ok_or(Stop::Usage("Firehose cannot be read back, so it cannot be verified".into()))?;
     let (database, tables) = (parts.source_database()?, parts.tables().await?);
-    let names = Parts::choose(&tables, &args.tables)?;
+    let names = Parts::choose_keyed(&tables, &args.tables)?;
     let scanner = Scanner {
         database,
         reader: Some(reader),

@@ -72,6 +72,11 @@ impl Config {
         self.database.is_some() && !matches!(self.sink, SinkConfig::Firehose(_))
     }
 
+    pub fn has_history(&self, name: &TableName) -> bool {
+        let own = self.tables.get(name).and_then(|table| table.history);
+        own.unwrap_or_else(|| self.filter.history.iter().any(|pattern| pattern.is_match(name.to_string())))
+    }
+
     pub fn has_column_lists(&self) -> bool {
         self.tables.values().any(|table| table.column_list().is_some())
     }
@@ -135,6 +140,7 @@ pub struct DatabaseConfig {
 pub struct TableFilter {
     include: Option<Vec<GlobMatcher>>,
     exclude: Vec<GlobMatcher>,
+    history: Vec<GlobMatcher>,
 }
 
 impl TableFilter {
@@ -144,14 +150,13 @@ impl TableFilter {
         self.include.as_ref().is_none_or(matches) && !matches(&self.exclude)
     }
 
-    /// Patterns of `include` that match none of these tables.
-    pub fn unmatched<'a>(&'a self, tables: &'a [String]) -> impl Iterator<Item = &'a str> {
-        let patterns = self
-            .include
-            .iter()
-            .flatten()
-            .filter(|pattern| !tables.iter().any(|table| pattern.is_match(table)));
-        patterns.map(|pattern| pattern.glob().glob())
+    /// Patterns of `include` and `history` that match none of these tables, each after its setting.
+    pub fn unmatched<'a>(&'a self, tables: &'a [String]) -> impl Iterator<Item = (&'static str, &'a str)> {
+        let included = self.include.iter().flatten().map(|pattern| ("include", pattern));
+        included
+            .chain(self.history.iter().map(|pattern| ("history", pattern)))
+            .filter(|(_, pattern)| !tables.iter().any(|table| pattern.is_match(table)))
+            .map(|(setting, pattern)| (setting, pattern.glob().glob()))
     }
 }
 
@@ -166,6 +171,10 @@ pub struct TableConfig {
     pub lookback: Option<Lookback>,
     /// It commits no more often than this.
     pub interval: Option<Duration>,
+    /// See [`Config::has_history`].
+    pub history: Option<bool>,
+    pub history_target: Option<TableName>,
+    pub keep_history: Option<Duration>,
 }
 
 impl TableConfig {

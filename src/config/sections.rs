@@ -23,6 +23,8 @@ use crate::{
 const DAY: Duration = Duration::from_secs(86_400);
 /// Well within the day for which Kinesis keeps records.
 const LONGEST_TABLE_INTERVAL: Duration = Duration::from_secs(6 * 3600);
+const NO_HISTORY_IN_FIREHOSE: &str = "Firehose cannot be read back, so it cannot hold each version once. \
+    With sink.mode = \"append\" it keeps the changes that are sent, duplicates included";
 
 pub fn read(document: toml::Table, folder: &Path) -> Result<Config, String> {
     let problems = RefCell::default();
@@ -60,6 +62,10 @@ fn config(mut root: Section, folder: &Path) -> Config {
     if config.start.time().is_some_and(|time| time > chrono::Utc::now()) {
         from.problem("start", "is in the future");
     }
+    let is_firehose = matches!(config.sink, SinkConfig::Firehose(_));
+    if is_firehose && !config.filter.history.is_empty() {
+        root.problem("tables.history", NO_HISTORY_IN_FIREHOSE);
+    }
     for (name, table) in &config.tables {
         let key = |setting: &str| format!("table.{:?}.{setting}", name.to_string());
         if table.lookback.is_some() && config.database.is_none() {
@@ -72,6 +78,17 @@ fn config(mut root: Section, folder: &Path) -> Config {
         }
         if !table.partition_by.is_empty() && !matches!(config.sink, SinkConfig::Iceberg(_)) {
             root.problem(&key("partition_by"), "applies only to an Iceberg sink");
+        }
+        if table.history == Some(true) && is_firehose {
+            root.problem(&key("history"), NO_HISTORY_IN_FIREHOSE);
+        }
+        for (setting, is_set) in [
+            ("history_target", table.history_target.is_some()),
+            ("keep_history", table.keep_history.is_some()),
+        ] {
+            if is_set && table.history.is_none() && !config.has_history(name) {
+                root.problem(&key(setting), "needs history = true, or a pattern in tables.history");
+            }
         }
     }
     config
@@ -139,7 +156,11 @@ fn filter(mut section: Section) -> TableFilter {
         let globs = globs.collect::<Result<Vec<_>, _>>().map_err(|error| section.problem(key, error)).ok()?;
         Some(globs.iter().map(Glob::compile_matcher).collect())
     };
-    TableFilter { include: patterns("include"), exclude: patterns("exclude").unwrap_or_default() }
+    TableFilter {
+        include: patterns("include"),
+        exclude: patterns("exclude").unwrap_or_default(),
+        history: patterns("history").unwrap_or_default(),
+    }
 }
 
 fn tables(section: Section) -> BTreeMap<TableName, TableConfig> {
@@ -166,6 +187,9 @@ fn table(section: &mut Section) -> TableConfig {
         renamed: section.section("renamed").pairs().into_iter().collect(),
         lookback: lookback(section.section("lookback")),
         interval: section.duration("interval"),
+        history: section.flag("history"),
+        history_target: section.parsed("history_target", target),
+        keep_history: section.duration("keep_history"),
     };
     if table.interval.is_some_and(|interval| interval > LONGEST_TABLE_INTERVAL) {
         section

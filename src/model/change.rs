@@ -2,7 +2,11 @@
 
 use std::{ops::AddAssign, sync::Arc};
 
-use arrow_array::{BooleanArray, Int64Array, RecordBatch, cast::AsArray, new_null_array, types::Int64Type};
+use arrow_array::{
+    ArrayRef, BooleanArray, Int64Array, RecordBatch, UInt32Array, cast::AsArray, new_null_array,
+    types::Int64Type,
+};
+use arrow_select::filter::{filter, filter_record_batch};
 use serde::{Deserialize, Serialize};
 
 use super::{Key, TableId, TableSchema, Version};
@@ -34,6 +38,15 @@ pub struct Changes {
     /// Laid out as [`super::TableSchema::arrow`]. A delete has only its key and version; one
     /// recovered from a tombstone has only its version.
     pub rows: RecordBatch,
+    /// For a table that has a history: each record's id if the table has no key, and then its transaction's id.
+    /// Empty where there are no records.
+    pub labels: Vec<ArrayRef>,
+}
+
+/// Of rows that are laid out as [`TableSchema::arrow`].
+pub fn versions_of(rows: &RecordBatch) -> impl ExactSizeIterator<Item = Version> {
+    let column = rows.column(rows.num_columns() - 2);
+    column.as_primitive::<Int64Type>().values().iter().map(|&nanos| Version(nanos))
 }
 
 impl Changes {
@@ -46,12 +59,34 @@ impl Changes {
             Arc::new(Int64Array::from_iter_values(tombstones.iter().map(|(_, version)| version.0)));
         let rows = RecordBatch::try_new(layout, columns).expect("built from this layout");
         let (keys, ops) = tombstones.iter().map(|(key, _)| (*key, Op::Delete)).unzip();
-        Self { table: schema.id, origin: Origin::Scan, keys, ops, rows }
+        Self { table: schema.id, origin: Origin::Scan, keys, ops, rows, labels: Vec::new() }
+    }
+
+    /// Some of `rows`, as a scan would write or delete them. Each is given by its place, with the version that it gets.
+    pub fn restated(
+        schema: &TableSchema,
+        op: Op,
+        rows: &RecordBatch,
+        keys: &[Key],
+        chosen: &[(usize, Version)],
+    ) -> Self {
+        let places = UInt32Array::from_iter_values(chosen.iter().map(|(row, _)| *row as u32));
+        let taken = arrow_select::take::take_record_batch(rows, &places).expect("each place is a row's");
+        let (layout, mut columns, _) = taken.into_parts();
+        columns[schema.version_at()] =
+            Arc::new(Int64Array::from_iter_values(chosen.iter().map(|(_, version)| version.0)));
+        Self {
+            table: schema.id,
+            origin: Origin::Scan,
+            keys: chosen.iter().map(|(row, _)| keys[*row]).collect(),
+            ops: vec![op; chosen.len()],
+            rows: RecordBatch::try_new(layout, columns).expect("only the versions differ"),
+            labels: Vec::new(),
+        }
     }
 
     pub fn versions(&self) -> impl ExactSizeIterator<Item = Version> {
-        let column = self.rows.column(self.rows.num_columns() - 2);
-        column.as_primitive::<Int64Type>().values().iter().map(|&nanos| Version(nanos))
+        versions_of(&self.rows)
     }
 
     pub fn bytes(&self) -> usize {
@@ -59,7 +94,11 @@ impl Changes {
         const PER_ROW: usize = 64;
         // What Arrow does not count: the headers of its allocations.
         const PER_COLUMN: usize = 160;
-        self.rows.get_array_memory_size() + self.rows.num_columns() * PER_COLUMN + self.keys.len() * PER_ROW
+        let labels: usize = self.labels.iter().map(|column| column.get_array_memory_size()).sum();
+        self.rows.get_array_memory_size()
+            + labels
+            + self.rows.num_columns() * PER_COLUMN
+            + self.keys.len() * PER_ROW
     }
 
     /// Joins changes of one table and origin. There must be some.
@@ -68,7 +107,12 @@ impl Changes {
             parts[0].rows.schema_ref(),
             parts.iter().map(|part| &part.rows),
         );
+        let label = |at: usize| {
+            let columns: Vec<_> = parts.iter().map(|part| &*part.labels[at]).collect();
+            arrow_select::concat::concat(&columns).expect("labels are all text")
+        };
         Self {
+            labels: (0..parts[0].labels.len()).map(label).collect(),
             keys: parts.iter().flat_map(|part| &part.keys).copied().collect(),
             ops: parts.iter().flat_map(|part| &part.ops).copied().collect(),
             rows: rows.expect("one table has one layout"),
@@ -80,9 +124,11 @@ impl Changes {
         fn kept<T: Copy>(items: &[T], keep: &[bool]) -> Vec<T> {
             items.iter().zip(keep).filter_map(|(item, keep)| keep.then_some(*item)).collect()
         }
-        let rows = arrow_select::filter::filter_record_batch(&self.rows, &BooleanArray::from(keep.to_vec()))
-            .expect("the mask has one entry a row");
-        Self { keys: kept(&self.keys, keep), ops: kept(&self.ops, keep), rows, ..*self }
+        const FITS: &str = "the mask has one entry a row";
+        let mask = BooleanArray::from(keep.to_vec());
+        let rows = filter_record_batch(&self.rows, &mask).expect(FITS);
+        let labels = self.labels.iter().map(|column| filter(column, &mask).expect(FITS)).collect();
+        Self { keys: kept(&self.keys, keep), ops: kept(&self.ops, keep), rows, labels, ..*self }
     }
 }
 

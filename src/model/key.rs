@@ -7,7 +7,7 @@ use siphasher::sip128::SipHasher13;
 use super::{Cells, Version};
 
 /// A keyed 128-bit hash of a row's typed key values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key(pub u64, pub u64);
 
 /// The hash key, drawn once per mirror so that nobody can choose colliding rows.

@@ -2,9 +2,10 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
 
-use super::{ColumnNumber, Identity, Key, KeySeed};
+use super::{ColumnNumber, Identity, Key, KeySeed, TableKind};
 
 pub const VERSION_COLUMN: &str = "_cdc_ts_ns";
 pub const RESCUED_COLUMN: &str = "_cdc_rescued";
@@ -44,6 +45,12 @@ impl TableName {
 /// A hash of a table's source name, so it stays the same whichever other tables come and go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TableId(Key);
+
+impl TableId {
+    pub(super) fn of_history(self) -> Self {
+        Self(KeySeed(self.0.0, self.0.1).hash(b"history"))
+    }
+}
 
 impl fmt::Display for TableName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -130,8 +137,11 @@ pub enum Overlap {
 #[derive(Clone, Debug, PartialEq)]
 pub struct TableSchema {
     pub id: TableId,
+    pub kind: TableKind,
     pub name: TableName,
+    /// That of its history, if it has no key.
     pub target: TableName,
+    pub history: Option<Arc<TableSchema>>,
     pub identity: Identity,
     pub columns: Vec<Column>,
     /// Indexes into `columns`, in key order.
@@ -177,10 +187,16 @@ impl TableSchema {
         self.columns.len() + 1
     }
 
+    /// The key of each of these rows, which are laid out as [`Self::arrow`].
+    pub fn keys_of(&self, rows: &RecordBatch, seed: KeySeed) -> Vec<Key> {
+        seed.keys(self.key.iter().map(|&at| rows.column(at)))
+    }
+
     /// The end of every message that refuses a sink table.
     pub fn new_target_advice(&self) -> String {
+        let setting = if self.is_history() { "history_target" } else { "target" };
         format!(
-            "To build a new table beside it, set target = \"{}_v2\" under [table.{:?}]",
+            "To build a new table beside it, set {setting} = \"{}_v2\" under [table.{:?}]",
             self.target,
             self.name.to_string()
         )

@@ -116,6 +116,13 @@ pub struct Event<'a> {
     pub spare_chunk: Option<ChunkId>,
 }
 
+/// What a history keeps of a record besides its row. Either may be null.
+#[derive(Clone, Copy, Default)]
+pub struct Ids<'a> {
+    pub transaction: Value<'a>,
+    pub record: Value<'a>,
+}
+
 impl Event<'_> {
     pub fn name(&self) -> TableName {
         TableName::new(&*self.schema, &*self.table)
@@ -198,6 +205,10 @@ impl<'a> Envelope<'a> {
     pub fn version(&self) -> Option<Version> {
         let nanos = lexical_core::parse(self.head.get(Name::Version).numeral()?.as_bytes());
         nanos.ok().filter(|&nanos| nanos >= 0).map(Version)
+    }
+
+    pub fn ids(&self) -> Ids<'a> {
+        Ids { transaction: self.head.get(Name::TransactionId), record: self.head.get(Name::RecordId) }
     }
 
     /// The image that holds the key.

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use arrow_array::{Array, ArrayRef, cast::AsArray};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use serde_json::{Value, json};
@@ -17,11 +18,12 @@ pub struct Flat<'a> {
     table: &'a TableSchema,
     ops: &'a [Op],
     cells: Vec<Cells<'a>>,
+    labels: &'a [ArrayRef],
 }
 
 impl<'a> Flat<'a> {
     pub fn new(table: &'a TableSchema, changes: &'a Changes) -> Self {
-        Self { table, ops: &changes.ops, cells: Cells::all(&changes.rows) }
+        Self { table, ops: &changes.ops, cells: Cells::all(&changes.rows), labels: &changes.labels }
     }
 
     /// Firehose keeps a repeated `insert` as a second row, so `upserts` sends it as `update`.
@@ -67,7 +69,15 @@ impl<'a> Flat<'a> {
             fields.push((&*column.name, wire));
         }
         fields.extend(originals.iter().map(|(name, value)| (&**name, value.raw.to_owned())));
-        envelope(&self.table.name, self.ops[row], self.version(row), &object(fields))
+        let labels =
+            self.labels.iter().map(|label| label.is_valid(row).then(|| label.as_string::<i32>().value(row)));
+        envelope(
+            &self.table.name,
+            self.ops[row],
+            self.version(row),
+            &object(fields),
+            &labels.collect::<Vec<_>>(),
+        )
     }
 
     fn present(&self, row: usize) -> impl Iterator<Item = usize> {
@@ -85,14 +95,22 @@ impl<'a> Flat<'a> {
     }
 }
 
-pub fn envelope(table: &TableName, op: Op, version: Version, image: &str) -> Bytes {
+/// `labels` are one row of [`Changes::labels`].
+pub fn envelope(table: &TableName, op: Op, version: Version, image: &str, labels: &[Option<&str>]) -> Bytes {
     let (op, side) = match op {
         Op::Insert => ("c", "after"),
         Op::Update => ("u", "after"),
         Op::Delete => ("d", "before"),
     };
-    let source = json!({"ts_ns": version.0, "schema": table.schema, "table": table.table});
-    format!(r#"{{"type":"full","op":"{op}","{side}":{image},"source":{source}}}"#).into()
+    let mut source = json!({"ts_ns": version.0, "schema": table.schema, "table": table.table});
+    if let Some(Some(id)) = labels.last() {
+        source["txId"] = json!(id);
+    }
+    let transaction = match labels {
+        [record, _] => format!(r#","transaction":{}"#, json!({"record_id": record})),
+        _ => String::new(),
+    };
+    format!(r#"{{"type":"full","op":"{op}","{side}":{image},"source":{source}{transaction}}}"#).into()
 }
 
 /// Joins names and JSON texts.

@@ -6,6 +6,8 @@ pub mod flat;
 pub mod json;
 mod misfits;
 mod rows;
+mod subject;
+pub mod typed;
 mod values;
 
 use std::{
@@ -15,10 +17,11 @@ use std::{
 
 use bytes::Bytes;
 use chunks::Piece;
-use envelope::{Envelope, Event};
+use envelope::{Envelope, Event, Ids};
 use json::{Field, Object};
 pub use misfits::{Misfit, Misfits};
 use rows::{Layout, Rows};
+pub use subject::Subject;
 
 use crate::{
     model::{
@@ -170,7 +173,7 @@ impl Normalizer {
             let text = chunks::join(claim, fragments)?;
             let mut image = Object::default();
             json::read_object(&text, &mut image).map_err(|error| format!("the reassembled image {error}"))?;
-            pass.apply(&event, image.fields())
+            pass.apply(&event, image.fields(), envelope.ids())
         });
         (pass.finish(Origin::Recovered), outcome)
     }
@@ -184,8 +187,10 @@ impl Normalizer {
         let mut image = Object::default();
         for text in images.lines() {
             let read = json::read_object(text, &mut image).map_err(|error| format!("the row {error}"));
-            if let Err(cause) = read.and_then(|()| pass.push(table, op, version, image.fields())) {
-                let record = flat::envelope(name, op, version, text);
+            if let Err(cause) =
+                read.and_then(|()| pass.push(table, op, version, image.fields(), Ids::default()))
+            {
+                let record = flat::envelope(name, op, version, text, &[]);
                 pass.out.letters.push(DeadLetter::new(format!("scan of {name}"), cause, vec![record]));
             }
         }
@@ -199,7 +204,7 @@ pub fn columns_of(table: &Arc<TableSchema>, images: &str) -> Result<Vec<arrow_ar
     let mut rows = Rows::new(&layout, 0);
     for text in images.lines() {
         json::read_object(text, &mut image).map_err(|error| format!("a row {error}"))?;
-        rows.push(Op::Update, Version(0), image.fields(), &mut Parsed::default())?;
+        rows.push(Op::Update, Version(0), image.fields(), Ids::default(), &mut Parsed::default())?;
     }
     Ok(rows.into_columns())
 }
@@ -252,7 +257,7 @@ impl<'n> Pass<'n> {
             return Ok(Some((claim.chunk.clone(), PieceRole::Main { total: claim.total })));
         }
         self.out.unwanted_chunks.extend(event.chunked.iter().map(|claim| claim.chunk.clone()));
-        self.apply(&event, envelope.image(event.op)).map(|()| None)
+        self.apply(&event, envelope.image(event.op), envelope.ids()).map(|()| None)
     }
 
     fn mark(&mut self, envelope: &Envelope, is_whole: bool) {
@@ -276,10 +281,10 @@ impl<'n> Pass<'n> {
         self.normalizer.tables.former_names.get(&name).cloned().unwrap_or(Some(name))
     }
 
-    fn apply(&mut self, event: &Event, image: &[Field]) -> Result<(), String> {
+    fn apply(&mut self, event: &Event, image: &[Field], ids: Ids) -> Result<(), String> {
         let tables = &self.normalizer.tables;
         if let Some(table) = self.normalizer.find(event) {
-            let outcome = self.push(table, event.op, event.version, image);
+            let outcome = self.push(table, event.op, event.version, image, ids);
             let is_doubted = || {
                 tables
                     .doubted_until
@@ -313,10 +318,17 @@ impl<'n> Pass<'n> {
         Ok(())
     }
 
-    fn push(&mut self, table: usize, op: Op, version: Version, image: &[Field]) -> Result<(), String> {
+    fn push(
+        &mut self,
+        table: usize,
+        op: Op,
+        version: Version,
+        image: &[Field],
+        ids: Ids,
+    ) -> Result<(), String> {
         let layout = &self.normalizer.layouts[table];
         let rows = self.rows[table].get_or_insert_with(|| Box::new(Rows::new(layout, self.expected_rows)));
-        rows.push(op, version, image, &mut self.out)
+        rows.push(op, version, image, ids, &mut self.out)
     }
 
     fn finish(mut self, origin: Origin) -> Parsed {

@@ -13,6 +13,7 @@ use arrow_schema::{DataType, SchemaRef};
 
 use super::{
     Misfit, Parsed,
+    envelope::Ids,
     json::Field,
     values::{convert, is_of_another_type},
 };
@@ -84,11 +85,16 @@ pub struct Rows<'n> {
     /// For each column, where it is in the image at hand.
     found: Vec<Option<usize>>,
     rescued: String,
+    /// As [`Changes::labels`].
+    labels: Vec<StringBuilder>,
 }
 
 impl<'n> Rows<'n> {
     pub fn new(layout: &'n Layout, rows: usize) -> Self {
+        let table = &layout.table;
+        let labels = table.history.as_ref().map_or(0, |_| if table.has_key() { 1 } else { 2 });
         Self {
+            labels: (0..labels).map(|_| StringBuilder::with_capacity(rows, 26 * rows)).collect(),
             layout,
             columns: layout
                 .arrow
@@ -108,6 +114,7 @@ impl<'n> Rows<'n> {
         op: Op,
         version: Version,
         image: &[Field],
+        ids: Ids,
         out: &mut Parsed,
     ) -> Result<(), String> {
         let table = &*self.layout.table;
@@ -187,7 +194,30 @@ impl<'n> Rows<'n> {
         });
         self.ops.push(op);
         out.rescued += rescues;
+        if !self.labels.is_empty() {
+            self.label(op, image, ids);
+        }
         Ok(())
+    }
+
+    fn label(&mut self, op: Op, image: &[Field], ids: Ids) {
+        if !self.layout.table.has_key() {
+            let record = ids.record.numeral().unwrap_or_else(|| self.stand_in_id(op, image).into());
+            self.labels[0].append_value(record);
+        }
+        self.labels.last_mut().expect("it has labels").append_option(ids.transaction.numeral());
+    }
+
+    /// For a version 1.0 record, which has no id. It is stored, so it must outlast renames and new columns.
+    fn stand_in_id(&self, op: Op, image: &[Field]) -> String {
+        let mut bytes = vec![op as u8];
+        for (column, found) in self.layout.table.columns.iter().zip(&self.found) {
+            let Some(value) = found.map(|at| image[at].1).filter(|value| !value.is_null()) else { continue };
+            convert(column.kind, value).unwrap_or(Cell::Text(value.raw.into())).encode(&mut bytes);
+            Cell::Int(column.number.0.into()).encode(&mut bytes);
+        }
+        let hash = KeySeed::default().hash(&bytes);
+        format!("{:016x}{:016x}", hash.0, hash.1)
     }
 
     #[cold]
@@ -209,9 +239,11 @@ impl<'n> Rows<'n> {
 
     pub fn finish(self, origin: Origin, seed: KeySeed) -> Changes {
         let columns: Vec<_> = self.columns.into_iter().map(Builder::finish).collect();
-        let keys = seed.keys(self.layout.table.key.iter().map(|&at| &columns[at]));
+        let labels: Vec<_> = self.labels.into_iter().map(|label| Builder::Text(label).finish()).collect();
+        let table = &self.layout.table;
         let rows = RecordBatch::try_new(self.layout.arrow.clone(), columns).expect("built from this layout");
-        Changes { table: self.layout.table.id, origin, keys, ops: self.ops, rows }
+        let keys = if table.has_key() { table.keys_of(&rows, seed) } else { seed.keys(&labels) };
+        Changes { table: table.id, origin, keys, ops: self.ops, rows, labels }
     }
 }
 

@@ -15,6 +15,7 @@ pub struct Metrics {
     records: IntCounterVec,
     pub rescued_values: IntCounter,
     pub scanned_rows: IntCounter,
+    pub history_versions: IntCounter,
     pub late_arrivals: IntCounter,
     pub greatest_lateness: Gauge,
     pub late_changes: IntCounter,
@@ -58,6 +59,7 @@ impl Metrics {
                 ),
             ),
             rescued_values: counter("rescued_values_total", "Values put in _cdc_rescued."),
+            history_versions: counter("history_versions_total", "Rows added to history tables."),
             scanned_rows: counter(
                 "scanned_rows_total",
                 "Rows that scans read from the database and committed.",

@@ -59,6 +59,7 @@ pub enum Role {
 pub struct TableStatus {
     pub name: String,
     pub target: String,
+    pub history_target: Option<String>,
     pub state: TableCondition,
     /// Why it is failing or paused.
     pub reason: Option<String>,

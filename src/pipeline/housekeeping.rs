@@ -134,6 +134,12 @@ impl Housekeeping {
         Ok(())
     }
 
+    /// For files that must not wait. It gives up any job.
+    pub async fn collect_now(&mut self, lease: &Lease, roster: &Roster) -> Result<()> {
+        self.job = None;
+        self.collect(lease, roster).await
+    }
+
     /// No job may be under way, since nothing names its output yet.
     async fn collect(&mut self, lease: &Lease, roster: &Roster) -> Result<()> {
         self.collected_at = Instant::now();

@@ -10,6 +10,8 @@ mod commit;
 mod context;
 mod cut;
 mod dead_letters;
+mod erasure;
+mod history;
 mod hold;
 mod housekeeping;
 mod intake;
@@ -49,7 +51,7 @@ use crate::{
     schema::Tables,
     sink::{Fence, Sink},
     source::Source,
-    store::{Candidate, Lease, Manifest, Standby, Store},
+    store::{Agreement, Candidate, Lease, Manifest, Standby, Store},
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -77,7 +79,7 @@ pub struct Pipeline {
 pub enum Until {
     Stopped,
     CaughtUp,
-    /// This request is finished, by any worker, and none of these tables has a scan or its adoption left.
+    /// This request is finished, by any worker, and none of these tables has a scan, its adoption or its history left.
     Served {
         request: String,
         tables: Vec<String>,
@@ -114,7 +116,8 @@ impl Until {
 }
 
 fn is_unfinished(manifest: &Manifest, table: &str) -> bool {
-    manifest.awaits_scan(table) || manifest.table(table).is_adopting
+    let state = manifest.table(table);
+    manifest.awaits_scan(table) || state.is_adopting || state.agreement() != Agreement::Sure
 }
 
 impl Pipeline {
@@ -214,7 +217,7 @@ impl Pipeline {
             };
             match session.run().await? {
                 End::Finished => return Ok(()),
-                End::Restart => {}
+                End::Restart | End::Abandoned => {}
                 End::NewSchema(tables) => changed = Some(*tables),
             }
         }

@@ -155,13 +155,17 @@ fn status_of(context: &Context, table: &Table) -> TableStatus {
     TableStatus {
         name: table.name().to_string(),
         target: table.schema().map_or_else(|| stored.target.clone(), |schema| schema.target.to_string()),
+        history_target: table.schema().and_then(|schema| Some(schema.history.as_ref()?.target.to_string())),
         state,
         reason: fault.map(|fault| fault.cause.to_string()),
         remedy: fault.map(|fault| remedy(table, fault)),
         records_expire_at: unread_since
             .zip(context.board.retention())
             .map(|(since, retention)| since + retention),
-        rows: table.index().filter(|_| context.abilities.is_readable()).map(|index| index.rows),
+        rows: table
+            .index()
+            .filter(|index| context.abilities.is_readable() && index.table.has_key())
+            .map(|index| index.rows),
         newest_ts_ns: table.index().map(|index| index.newest.0).filter(|&nanos| nanos > 0),
         freshness_seconds: table.freshness().map(|freshness| freshness.as_secs_f64()),
         complete,

@@ -50,7 +50,7 @@ pub async fn serve_before_reading(context: &Context, roster: &mut Roster) -> Res
                 super::report::store(context, roster).await?;
             }
             Request::Repair => repair(context, roster, name).await?,
-            Request::Replay(_) | Request::Scan { .. } | Request::Skip { .. } => {}
+            Request::Replay(_) | Request::Scan { .. } | Request::Skip { .. } | Request::Erase { .. } => {}
         }
     }
     Ok(())

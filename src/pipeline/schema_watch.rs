@@ -71,7 +71,7 @@ impl SchemaWatch {
         let manifest = context.lease.manifest();
         let mut tables =
             schema::follow(catalog, &manifest.known(), &context.config, now).map_err(Stop::Usage)?;
-        tables.favour_incumbents(|table| manifest.is_incumbent(table));
+        tables.favour_incumbents(|table| manifest.has_its_targets(table));
         Ok(tables)
     }
 
@@ -83,7 +83,10 @@ impl SchemaWatch {
             );
             (
                 table.to_string(),
-                Trouble::warning(message, "Create it with a primary key, or add it to tables.exclude."),
+                Trouble::warning(
+                    message,
+                    "Create it with a primary key, or add it to tables.history or tables.exclude.",
+                ),
             )
         });
         self.context.board.set_troubles("keyless", troubles);

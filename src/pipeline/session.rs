@@ -13,6 +13,7 @@ use super::{
     commit::Commit,
     context::Context,
     dead_letters::DeadLetters,
+    erasure,
     housekeeping::{Housekeeping, expired_before},
     intake::{Arrival, ParsedPage},
     lane::Lane,
@@ -24,7 +25,7 @@ use super::{
     table::{Roster, State, Table},
 };
 use crate::{
-    model::{Origin, Position, Stop, Version},
+    model::{Key, Origin, Position, Stop, Version},
     normalize::Normalizer,
     observe::{Role, Trouble},
     schema::Tables,
@@ -44,6 +45,8 @@ pub enum End {
     Finished,
     /// A request must be served while nothing is being read.
     Restart,
+    /// The same, but its lanes hold pieces that the manifest has let go, and must not commit again.
+    Abandoned,
     NewSchema(Box<Tables>),
 }
 
@@ -139,9 +142,10 @@ impl<'r> Session<'r> {
         loop {
             self.main.note_version(self.roster.newest());
             if Instant::now() >= chores_at && !stop.is_cancelled() {
-                if let Some(end) = self.chores().await? {
-                    self.commit_all().await?;
-                    return Ok(end);
+                match self.chores().await? {
+                    Some(End::Abandoned) => return Ok(End::Abandoned),
+                    Some(end) => return self.commit_all().await.map(|()| end),
+                    None => {}
                 }
                 chores_at = Instant::now() + CHORES_EVERY;
             }
@@ -299,6 +303,7 @@ impl<'r> Session<'r> {
         if let Some(tables) = self.tend_scans().await? {
             return Ok(Some(End::NewSchema(Box::new(tables))));
         }
+        self.align_histories().await?;
         // Someone is waiting for a run that is meant to end, and a joined lane waits for the main one's cut.
         let is_awaited = !self.context.until.is_service()
             && (self.catch_up.as_ref().is_some_and(CatchUp::is_joined) || self.main.is_closing_any());
@@ -317,6 +322,17 @@ impl<'r> Session<'r> {
         self.stalls.look(&self.context, &self.main, self.catch_up.as_ref(), self.scans.as_ref());
         self.ensure_servable()?;
         Ok(None)
+    }
+
+    /// After a kill, a table may be ahead of its history until the stream has been read again.
+    async fn align_histories(&mut self) -> Result<()> {
+        let has_read_all = self.main.progress().caught_up_at().is_some() && !self.main.is_recovering();
+        if has_read_all && self.roster.iter().any(Table::is_alignment_due) {
+            self.commit_all().await?;
+            self.roster.close_for_alignment();
+            self.roster.tend().await?;
+        }
+        Ok(())
     }
 
     fn report(&self) {
@@ -463,6 +479,11 @@ impl<'r> Session<'r> {
                     self.plan_load(name, tables, from.map_or(LoadPlan::Full, LoadPlan::From)).await?
                 }
                 Request::Skip { tables } => self.plan_load(name, tables, LoadPlan::Skip).await?,
+                Request::Erase { table, keys } => {
+                    if self.erase(name, &table, &keys).await? {
+                        return Ok(Some(End::Abandoned));
+                    }
+                }
                 Request::Pause { tables } => requests::pause(&context, self.roster, name, tables).await?,
                 Request::Resume { tables } => {
                     // What paused it may have been mended in the database. The next session serves the request.
@@ -494,6 +515,22 @@ impl<'r> Session<'r> {
         }
         self.letters.end_replay(request, self.main.open_batch());
         self.commit().await
+    }
+
+    /// Returns whether it has begun.
+    async fn erase(&mut self, request: String, table: &str, keys: &[Key]) -> Result<bool> {
+        let context = self.context.clone();
+        let table = self.roster.find(table);
+        let (true, Some(id)) = (erasure::can_begin(&context, table, &request), table.map(Table::id)) else {
+            return Ok(false);
+        };
+        self.commit_all().await?;
+        let has_begun =
+            erasure::begin(&context, self.roster.get_mut(id), self.main.normalizer(), request, keys).await?;
+        if has_begun {
+            self.housekeeping.collect_now(&context.lease, self.roster).await?;
+        }
+        Ok(has_begun)
     }
 
     async fn plan_load(&mut self, request: String, tables: Vec<String>, plan: LoadPlan) -> Result<()> {
@@ -531,7 +568,10 @@ impl<'r> Session<'r> {
             Until::CaughtUp => {
                 let is_done = |table: &Table| {
                     table.state().is_paused()
-                        || (*table.state() == State::Sound && table.is_writable() && self.main.serves(table))
+                        || (*table.state() == State::Sound
+                            && table.is_writable()
+                            && self.main.serves(table)
+                            && table.agrees_with_history())
                 };
                 self.main.progress().caught_up_at().is_some()
                     && self.letters.replays().is_empty()

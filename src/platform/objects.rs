@@ -1,6 +1,6 @@
 //! Opens a local folder or an S3 prefix as an object store.
 
-use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{fmt, fs, io, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -49,6 +49,21 @@ impl fmt::Display for Location {
 /// Syncs each write, since a manifest or a snapshot will name the file next.
 pub fn local() -> LocalFileSystem {
     LocalFileSystem::new().with_fsync(true)
+}
+
+/// A local file is written under its name and `#1`, and then renamed. A kill leaves that one, and no listing shows it.
+pub fn remove_unfinished(folder: &std::path::Path, is_abandoned: impl Fn(&str) -> bool) -> io::Result<()> {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        entries => entries?,
+    };
+    for entry in entries {
+        let entry = entry?;
+        if entry.file_name().to_str().is_some_and(|name| name.contains('#') && is_abandoned(name)) {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
 }
 
 pub fn bucket(name: &str, region: &str, endpoint: Option<&str>, service: &'static str) -> AmazonS3Builder {

@@ -42,7 +42,7 @@ impl Scanner {
             pulse.beat();
             let schema: Arc<TableSchema> = schema.clone();
             cpu::spawn(move || {
-                let keys = seed.keys(schema.key.iter().map(|&at| rows.column(at)));
+                let keys = schema.keys_of(&rows, seed);
                 Ok(SinkRows { entries: fingerprints(&schema, &rows, seed), keys, rows })
             })
         });

@@ -1,10 +1,9 @@
 //! Scans that write. Their rows carry a version that was seen on the stream before they were
 //! read, so they beat every change that they reflect and lose to every later one.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
-use arrow_array::{Int64Array, RecordBatch};
 use futures::TryStreamExt;
 use tokio::sync::mpsc::Sender;
 
@@ -13,7 +12,7 @@ use super::{
     fingerprints::{SinkRows, Unmet, fingerprints, key_text},
 };
 use crate::{
-    model::{Advance, Changes, Op, Origin, TableId, Version},
+    model::{Advance, Changes, Op, TableId, Version},
     normalize::Parsed,
 };
 
@@ -41,6 +40,10 @@ impl Scanner {
         let table = job.table;
         let schema = self.normalizer.table(job.table);
         let send = |parsed, advance| out.send(Step { table, parsed, advance });
+        if !schema.has_key() {
+            // Its rows could not be told from those that the stream brings.
+            return Ok(send(Parsed::default(), Some(Advance::Done)).await?);
+        }
         let mut highest = None;
         if let Some(lookback) =
             schema.lookback.as_ref().filter(|_| job.sets_lookback || job.range.lookback.is_some())
@@ -106,20 +109,10 @@ impl Scanner {
         let mut parsed = self.look_up(table, &keys, version).await?;
         let present: BTreeSet<_> = parsed.changes.iter().flat_map(|changes| changes.keys.clone()).collect();
         self.drop_equal(&mut parsed, unmet, ceiling)?;
-        let gone: Vec<_> =
-            rows.iter().filter(|&&row| !present.contains(&stored.keys[row])).map(|&row| (0, row)).collect();
+        let gone = rows.iter().filter(|&&row| !present.contains(&stored.keys[row]));
+        let gone: Vec<_> = gone.map(|&row| (row, version)).collect();
         if !gone.is_empty() {
-            let (layout, mut columns, _) =
-                arrow_select::interleave::interleave_record_batch(&[&stored.rows], &gone)?.into_parts();
-            columns[schema.version_at()] = Arc::new(Int64Array::from_value(version.0, gone.len()));
-            let (keys, ops) = gone.iter().map(|&(_, row)| (stored.keys[row], Op::Delete)).unzip();
-            parsed.changes.push(Changes {
-                table,
-                origin: Origin::Scan,
-                keys,
-                ops,
-                rows: RecordBatch::try_new(layout, columns)?,
-            });
+            parsed.changes.push(Changes::restated(schema, Op::Delete, &stored.rows, &stored.keys, &gone));
         }
         Ok(parsed)
     }

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
+pub use fingerprints::fingerprints;
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},

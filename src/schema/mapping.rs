@@ -1,11 +1,13 @@
 //! Gives a table and its columns their names in the sink.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Refusal, Tables, types::classify};
 use crate::{
     config::{CatalogConfig, Flavor, SinkConfig, TableConfig, nearest},
-    model::{Column, Kind, Lineage, Overlap, RESCUED_COLUMN, TableName, TableSchema, VERSION_COLUMN},
+    model::{
+        Column, Kind, Lineage, Overlap, RESCUED_COLUMN, TableKind, TableName, TableSchema, VERSION_COLUMN,
+    },
 };
 
 const POSTGRES_NAME_BYTES: usize = 63;
@@ -16,22 +18,30 @@ pub fn refuse_shared_targets(tables: &mut Tables, sink: &SinkConfig) {
     if let SinkConfig::Postgres { .. } = sink {
         claims.insert("dsql_mirror.control".into(), vec!["the mirror's own table".into()]);
     }
-    for table in &tables.mirrored {
-        claims.entry(as_stored(&table.target, sink).to_string()).or_default().push(table.name.to_string());
+    for table in tables.mirrored.iter().flat_map(TableSchema::in_sink) {
+        claims.entry(as_stored(&table.target, sink).to_string()).or_default().push(claimant(table));
     }
-    tables.mirrored.retain(|table| {
-        let name = table.name.to_string();
+    let clash = |table: &Arc<TableSchema>| {
+        let own = claimant(table);
         let stored = as_stored(&table.target, sink);
-        let Some(other) = claims[&stored.to_string()].iter().find(|other| **other != name) else {
-            return true;
-        };
+        let other = claims[&stored.to_string()].iter().find(|other| **other != own)?;
         let why = if stored == table.target { "" } else { ", since PostgreSQL keeps 63 bytes of a name" };
-        let (first, second) = (other.min(&name), other.max(&name));
-        let reason =
-            format!("{first} and {second} would both be {stored}{why}; set target under [table.{name:?}]");
+        let (first, second) = (other.min(&own), other.max(&own));
+        let setting = if table.is_history() { "history_target" } else { "target" };
+        let name = table.name.to_string();
+        Some(format!(
+            "{first} and {second} would both be {stored}{why}; set {setting} under [table.{name:?}]"
+        ))
+    };
+    tables.mirrored.retain(|table| {
+        let Some(reason) = table.in_sink().rev().find_map(clash) else { return true };
         tables.refused.insert(table.name.clone(), Refusal { reason, contender: Some(table.clone()) });
         false
     });
+}
+
+fn claimant(table: &TableSchema) -> String {
+    if table.is_history() { format!("the history of {}", table.name) } else { table.name.to_string() }
 }
 
 /// The error begins with the setting that is at fault.
@@ -63,25 +73,20 @@ pub fn map_table(
             kind,
         });
     }
-    let mut taken =
-        BTreeMap::from([VERSION_COLUMN, RESCUED_COLUMN].map(|name| (name, "the mirror's own column")));
+    let mut reserved = vec![VERSION_COLUMN, RESCUED_COLUMN];
     if let SinkConfig::Firehose(_) = sink {
-        taken.extend(["_cdc_op", "_cdc_table", "_cdc_key"].map(|name| (name, "the mirror's own field")));
+        reserved.extend(["_cdc_op", "_cdc_table", "_cdc_key"]);
     }
-    for column in &columns {
-        if let Some(other) = taken.insert(&column.sink_name, &column.name) {
-            return Err(format!(
-                "renamed: {} and {other} would both be column {}; give one another name, as renamed = {{ {:?} = \"{}_2\" }}",
-                column.name, column.sink_name, column.name, column.sink_name
-            ));
-        }
-    }
+    refuse_shared_names(&columns, reserved)?;
     let key = lineage.key.iter().filter_map(|number| lineage.column(*number)).map(|known| {
         let at = columns.iter().position(|column| column.number == known.number);
         at.ok_or(format!("exclude_columns: {} is in the primary key, which cannot be left out", known.name))
     });
     let key = key.collect::<Result<_, _>>()?;
     if let Some(lookback) = &settings.lookback {
+        if lineage.key.is_empty() {
+            return Err("lookback: needs a primary key to match rows by".into());
+        }
         match (columns.iter().find(|column| column.name == lookback.column).map(|c| c.kind), lookback.overlap)
         {
             (Some(Kind::Timestamp | Kind::Timestamptz | Kind::Date), Overlap::Time(_)) => {}
@@ -93,10 +98,13 @@ pub fn map_table(
             }
         }
     }
-    let target = settings.target.unwrap_or(name.clone());
-    Ok(TableSchema {
+    let in_sink =
+        |target: TableName| acceptable(TableName::new(fold(&target.schema), fold(&target.table)), sink);
+    let mut table = TableSchema {
         id: name.id(),
-        target: acceptable(TableName::new(fold(&target.schema), fold(&target.table)), sink),
+        kind: TableKind::Current,
+        target: in_sink(settings.target.unwrap_or(name.clone())),
+        history: None,
         name: name.clone(),
         identity: lineage.identity(),
         columns,
@@ -105,7 +113,33 @@ pub fn map_table(
         has_column_list: !lineage.sections.is_empty(),
         partition_by: settings.partition_by,
         lookback: settings.lookback,
-    })
+    };
+    if settings.history == Some(true) {
+        let beside = TableName::new(&table.target.schema, format!("{}_history", table.target.table));
+        let history =
+            table.history_in(settings.history_target.map_or(beside, in_sink), settings.keep_history);
+        let own = history.columns[table.columns.len()..].iter().map(|column| column.sink_name.as_str());
+        refuse_shared_names(&table.columns, own.collect())?;
+        if !table.has_key() {
+            table.target = history.target.clone();
+        }
+        table.history = Some(Arc::new(history));
+    }
+    Ok(table)
+}
+
+fn refuse_shared_names(columns: &[Column], reserved: Vec<&str>) -> Result<(), String> {
+    let mut taken: BTreeMap<_, _> =
+        reserved.into_iter().map(|name| (name, "the mirror's own column")).collect();
+    for column in columns {
+        if let Some(other) = taken.insert(&column.sink_name, &column.name) {
+            return Err(format!(
+                "renamed: {} and {other} would both be column {}; give one another name, as renamed = {{ {:?} = \"{}_2\" }}",
+                column.name, column.sink_name, column.name, column.sink_name
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// The name, and then the others that `renamed` makes the same column.

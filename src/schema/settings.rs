@@ -22,7 +22,10 @@ impl<'c> Rules<'c> {
         let with_lists = config.tables.iter().filter(|(_, section)| section.column_list().is_some());
         let lists = with_lists.map(|(name, section)| (name.to_string(), section));
         Self {
-            own: config.tables.get(table).cloned().unwrap_or_default(),
+            own: TableConfig {
+                history: Some(config.has_history(table)),
+                ..config.tables.get(table).cloned().unwrap_or_default()
+            },
             lists: lists.filter(|(name, _)| *name == table.to_string() || inherited.contains(name)).collect(),
         }
     }

@@ -16,7 +16,7 @@ pub struct Tables {
     pub mirrored: Vec<Arc<TableSchema>>,
     /// Wanted, but not to be mirrored until someone changes the table or its settings.
     pub refused: BTreeMap<TableName, Refusal>,
-    /// Wanted, but without a primary key to match updates and deletes by.
+    /// Wanted, but with neither a history nor a primary key to match updates and deletes by.
     pub keyless: BTreeSet<TableName>,
     pub watermarks: Option<TableName>,
     pub filter: TableFilter,
@@ -50,7 +50,10 @@ impl Tables {
     /// Finds a table's source name, by that or by its name in the sink.
     pub fn find(&self, text: &str) -> Result<&TableName, String> {
         let name = TableName::parse(text);
-        let by_target = || self.mirrored.iter().find(|table| table.target == name).map(|table| &table.name);
+        let by_target = || {
+            let mut in_sink = self.mirrored.iter().flat_map(TableSchema::in_sink);
+            in_sink.find(|table| table.target == name).map(|table| &table.name)
+        };
         self.wanted().find(|wanted| **wanted == name).or_else(by_target).ok_or_else(|| {
             let known: Vec<_> = self.wanted().map(ToString::to_string).collect();
             format!("no mirrored table is named {name}{}", hint(&name.to_string(), &known))

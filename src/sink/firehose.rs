@@ -17,7 +17,7 @@ use futures::{
 };
 use tokio::time::timeout;
 
-use super::{Abilities, Cuts, Fit, Outcome, Sink, Terms, Writer, commit_limit};
+use super::{Abilities, Claimed, Cuts, Fit, Outcome, Sink, Terms, Writer, commit_limit};
 use crate::{
     config::{FirehoseConfig, FirehoseMode},
     model::{Changes, Key, Stop, TableId, TableSchema, Version},
@@ -184,8 +184,8 @@ impl Sink for Firehose {
         _: &Terms,
         _: &Writer,
         _: &mut (dyn FnMut(Found) -> Result<()> + Send),
-    ) -> Result<()> {
-        Ok(())
+    ) -> Result<Claimed> {
+        Ok(Claimed::default())
     }
 
     fn refusal(&self, table: &TableSchema, changes: &Changes, row: usize) -> Option<String> {

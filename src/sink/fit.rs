@@ -3,14 +3,14 @@
 //! The table records which source column each of its columns holds, and that changes in the same commit as its
 //! shape. So reshaping can be repeated after any kill, even where two columns trade names.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Not};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Fit, Terms};
 use crate::{
     database::unconstrained,
-    model::{Column, ColumnNumber, RESCUED_COLUMN, Stop, TableSchema, VERSION_COLUMN},
+    model::{Column, ColumnNumber, OP_COLUMN, RESCUED_COLUMN, Stop, TableSchema, VERSION_COLUMN},
 };
 
 /// Stored with the sink table, as JSON.
@@ -20,6 +20,8 @@ pub struct Provenance {
     table: String,
     /// By name in the sink: the column's number and type in the source.
     columns: BTreeMap<String, (ColumnNumber, String)>,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    is_history: bool,
 }
 
 /// A sink table as it is now.
@@ -41,6 +43,8 @@ pub struct Reshaping {
     /// Where the second is null, it takes the value of the first, which is then dropped.
     pub merged: Vec<(usize, usize)>,
     pub dropped: Vec<usize>,
+    /// A history's columns that must give up their names, each with its new one. No scan could bring their values back.
+    pub set_aside: Vec<(usize, String)>,
     pub provenance: Provenance,
     pub fit: Fit,
 }
@@ -54,7 +58,11 @@ pub struct Dialect {
 impl Provenance {
     pub fn of(table: &TableSchema) -> Self {
         let entry = |column: &Column| (column.sink_name.clone(), (column.number, column.sql_type.clone()));
-        Self { table: table.identity.id.clone(), columns: table.columns.iter().map(entry).collect() }
+        Self {
+            table: table.identity.id.clone(),
+            columns: table.columns.iter().map(entry).collect(),
+            is_history: table.is_history(),
+        }
     }
 
     /// Without one that can be read, columns are matched by name.
@@ -118,6 +126,7 @@ struct Fitting<'a> {
 
 impl Fitting<'_> {
     fn run(&mut self) -> Result<(), String> {
+        self.check_kind()?;
         self.match_columns();
         self.merge_aliases()?;
         self.replace_other_types()?;
@@ -125,6 +134,20 @@ impl Fitting<'_> {
         self.clear_the_way()?;
         self.note_the_outcome();
         Ok(())
+    }
+
+    fn check_kind(&self) -> Result<(), String> {
+        let Existing { provenance, columns, has_rows, .. } = self.existing;
+        let is_history = match provenance.columns.is_empty() {
+            false => provenance.is_history,
+            true if *has_rows => self.table.is_history() && columns.iter().any(|(name, _)| name == OP_COLUMN),
+            true => return Ok(()),
+        };
+        match (is_history, self.table.is_history()) {
+            (true, false) => Err("is a history table".into()),
+            (false, true) => Err("holds current rows, and is no history table".into()),
+            _ => Ok(()),
+        }
     }
 
     fn name(&self, at: usize) -> &str {
@@ -142,6 +165,7 @@ impl Fitting<'_> {
         let is_spare = |at: &usize| {
             !self.plan.places.contains(&Some(*at))
                 && !self.plan.dropped.contains(at)
+                && self.plan.set_aside.iter().all(|(aside, _)| aside != at)
                 && ![VERSION_COLUMN, RESCUED_COLUMN].contains(&self.name(*at))
         };
         (0..self.existing.columns.len()).filter(is_spare).collect()
@@ -207,9 +231,14 @@ impl Fitting<'_> {
             let Some(at) = self.plan.places[place] else { continue };
             let (name, stored) = &self.existing.columns[at];
             let wanted = (self.dialect.type_of)(column);
-            if *stored != wanted {
+            if *stored == wanted {
+                continue;
+            }
+            self.plan.places[place] = None;
+            if self.table.is_history() {
+                self.set_aside(at);
+            } else {
                 self.discard(format!("has column {name} as {stored}, and the schema now makes it {wanted}"))?;
-                self.plan.places[place] = None;
                 self.plan.dropped.push(at);
                 self.plan.merged.retain(|&(_, into)| into != at);
             }
@@ -219,7 +248,7 @@ impl Fitting<'_> {
 
     fn compare_keys(&mut self) -> Result<(), String> {
         let table = self.table;
-        let Some(stored) = &self.existing.key else { return Ok(()) };
+        let Some(stored) = self.existing.key.as_ref().filter(|_| !table.is_history()) else { return Ok(()) };
         let places = table.key.iter().map(|&at| self.plan.places[at]);
         let is_same =
             places.map(|at| at.map(|at| self.name(at))).eq(stored.iter().map(|name| Some(name.as_str())));
@@ -249,10 +278,13 @@ impl Fitting<'_> {
             let number = self.source_of(at).map(|(number, _)| number);
             let why = if number.is_some_and(|number| self.table.identity.withdrawn.contains(number)) {
                 format!("has column {name}, which is now excluded")
-            } else if self.table.columns.iter().any(|column| column.sink_name == name) {
-                format!("has an earlier column named {name}")
-            } else {
+            } else if self.table.columns.iter().all(|column| column.sink_name != name) {
                 continue;
+            } else if self.table.is_history() {
+                self.set_aside(at);
+                continue;
+            } else {
+                format!("has an earlier column named {name}")
             };
             // What it is known to hold is no longer mirrored, so no scan need bring it back.
             match number {
@@ -262,6 +294,23 @@ impl Fitting<'_> {
             self.plan.dropped.push(at);
         }
         Ok(())
+    }
+
+    fn set_aside(&mut self, at: usize) {
+        let name = self.name(at);
+        // PostgreSQL keeps 63 bytes of a name.
+        let stem = &name[..name.floor_char_boundary(50)];
+        let is_free = |name: &String| {
+            let existing = self.existing.columns.iter().map(|(name, _)| name);
+            let wanted = self.table.columns.iter().map(|column| &column.sink_name);
+            existing
+                .chain(wanted)
+                .chain(self.plan.set_aside.iter().map(|(_, name)| name))
+                .all(|it| it != name)
+        };
+        let free =
+            (1..).map(|count| format!("{stem}_former_{count}")).find(is_free).expect("names do not run out");
+        self.plan.set_aside.push((at, free));
     }
 
     fn discard(&mut self, why: String) -> Result<(), String> {

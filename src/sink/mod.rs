@@ -6,16 +6,19 @@ mod fit;
 pub mod iceberg;
 mod open_tables;
 pub mod postgres;
+mod selection;
+mod trim_schedule;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+pub use selection::{Selection, Sieve, Versions};
 
 use crate::{
-    model::{Changes, Clock, Epoch, Key, KeySeed, TableId, TableName, TableSchema, Version},
+    model::{Changes, Clock, Epoch, Key, KeySeed, TableId, TableName, TableSchema, Time, Version},
     state::{Found, Merge, Moves, Slots},
 };
 
@@ -27,6 +30,9 @@ pub const STEP_LIMIT: Duration = Duration::from_secs(90);
 /// Calls for different tables may overlap: one may be opened while others are committed to. Calls for
 /// one table never do. A [`crate::model::Stop`] in a table's error pauses the table, and any other
 /// error has it tried again. A [`crate::model::Fault`] brings a remedy of its own.
+///
+/// A history is a table of its own here. It has many rows for a key, its merges only insert, and reshaping it
+/// discards no row. Only a sink that can be read back is given one.
 #[async_trait]
 pub trait Sink: Send + Sync {
     fn abilities(&self) -> Abilities;
@@ -50,13 +56,19 @@ pub trait Sink: Send + Sync {
     ///
     /// Passes `found` exactly the live rows that it holds as of the claim: each with
     /// its key from `writer.seed`, its version, and a slot of the sink's choosing by which a merge will name it.
+    /// It passes no rows of a history, whose length must not matter.
     async fn open(
         &self,
         table: &Arc<TableSchema>,
         terms: &Terms,
         writer: &Writer,
         found: &mut (dyn FnMut(Found) -> Result<()> + Send),
-    ) -> Result<()>;
+    ) -> Result<Claimed>;
+
+    /// The selected rows of an open history, with all that was committed to it.
+    async fn recall(&self, history: &Arc<TableSchema>, _selection: &Selection) -> Result<Vec<RecordBatch>> {
+        bail!("this sink cannot hold {}", history.target)
+    }
 
     /// The files that the table names and storage lacks.
     async fn lost_files(&self, _table: &TableSchema) -> Result<BTreeSet<String>> {
@@ -78,7 +90,8 @@ pub trait Sink: Send + Sync {
     /// that can be read back has then applied nothing. If the error is a `Stop`, the worker exits instead.
     async fn commit(&self, merges: &[Merge], cuts: Cuts, writer: &Writer) -> Result<Vec<Outcome>>;
 
-    /// A step of looking after an open table, between commits. It never changes which rows the table holds.
+    /// A step of looking after an open table, between commits. It never changes which rows the table holds,
+    /// except that a history loses the versions that it is not to keep.
     async fn upkeep(&self, _table: TableId, _pace: Pace, _writer: &Writer) -> Upkept {
         Upkept::Settled
     }
@@ -98,6 +111,19 @@ pub struct Terms {
     pub may_discard: bool,
     /// The claim drops these files, which [`Sink::lost_files`] has named.
     pub without: BTreeSet<String>,
+    /// Keys that have no live row. A history loses all their versions, and no file is left with any.
+    pub erased: BTreeSet<Key>,
+}
+
+/// What a sink has found and done in opening a table.
+#[derive(Default)]
+pub struct Claimed {
+    /// No row of a history has a higher version or a later load time. Some row has had each.
+    pub newest: Option<Version>,
+    pub loaded_at: Option<Time>,
+    pub erased_versions: u64,
+    /// What may still hold erased rows, in plain words.
+    pub still_held: Vec<String>,
 }
 
 /// What opening does to a table that exists.
@@ -192,13 +218,18 @@ pub fn commit_limit(merges: &[Merge]) -> Duration {
     (STEP_LIMIT + for_size).min(Duration::from_secs(15 * 60))
 }
 
+pub type RowStream = BoxStream<'static, Result<RecordBatch>>;
+
 /// Reads what a sink really stores. Works beside a writer, and in another process.
 #[async_trait]
 pub trait Reader: Send + Sync {
-    /// The live rows of one state of the table, laid out as [`TableSchema::arrow`]. None if there
+    /// The selected live rows of one state of the table, laid out as [`TableSchema::arrow`]. None if there
     /// is no such table.
-    async fn rows(&self, table: &Arc<TableSchema>)
-    -> Result<Option<BoxStream<'static, Result<RecordBatch>>>>;
+    async fn select(&self, table: &Arc<TableSchema>, selection: &Selection) -> Result<Option<RowStream>>;
+
+    async fn rows(&self, table: &Arc<TableSchema>) -> Result<Option<RowStream>> {
+        self.select(table, &Selection::default()).await
+    }
 }
 
 /// The lease holder, as a sink needs to know it.

@@ -3,6 +3,7 @@
 use std::{io, sync::Arc};
 
 use arrow_array::RecordBatch;
+use arrow_select::filter::filter_record_batch;
 use hashbrown::{HashTable, hash_table};
 
 use super::{Entry, TableIndex};
@@ -118,6 +119,23 @@ impl Merge {
         })
     }
 
+    /// Adds rows to a history. Each winner is an insert that replaces nothing.
+    pub fn appending(history: Arc<TableSchema>, changes: Vec<Changes>, winners: Vec<Winner>) -> Self {
+        Self {
+            table: history,
+            changes: Arc::new(changes),
+            newest: winners.iter().map(|winner| winner.version).max().unwrap_or_default(),
+            winners,
+            refused: Vec::new(),
+            doubles: Vec::new(),
+            counts: Counts::default(),
+            digest: Digest::default(),
+            rows: 0,
+            future_rows: 0,
+            ceiling: Version(i64::MAX),
+        }
+    }
+
     pub fn upserts(&self) -> impl Iterator<Item = &Winner> {
         self.winners.iter().filter(|winner| winner.op != Op::Delete)
     }
@@ -143,7 +161,8 @@ impl Merge {
         self.by_part().filter_map(|(changes, winners)| {
             let mut mask = vec![false; changes.keys.len()];
             winners.iter().for_each(|winner| mask[winner.row as usize] = winner.op != Op::Delete);
-            mask.contains(&true).then(|| changes.filter(&mask).rows)
+            let has_any = mask.contains(&true);
+            has_any.then(|| filter_record_batch(&changes.rows, &mask.into()).expect("the mask fits the rows"))
         })
     }
 }

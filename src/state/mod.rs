@@ -4,6 +4,7 @@ mod index;
 mod loader;
 mod merge;
 mod moves;
+mod newest;
 mod scratch;
 mod sorter;
 mod spill;
@@ -14,6 +15,7 @@ use std::{io, sync::Arc};
 pub use index::{Budget, Entry, Index, Slot};
 pub use merge::{Merge, Thresholds, Winner};
 pub use moves::{Moves, Vacated};
+pub use newest::{Newest, Rank};
 
 use crate::model::{Digest, Key, Op, TableSchema, Version};
 

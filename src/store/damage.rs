@@ -34,6 +34,10 @@ pub enum Content {
         tables: Vec<String>,
         file: ledger::LedgerFile,
     },
+    Erased {
+        table: String,
+        file: ledger::LedgerFile,
+    },
     Letters(letters::LetterFile),
     Piece {
         chunk: ChunkId,
@@ -50,6 +54,12 @@ impl Content {
             let tables = manifest.tables.iter().filter(|(_, state)| file.tables.has_any(&state.ledgers));
             let tables = tables.map(|(name, _)| name.clone()).collect();
             all.insert(file.name.clone(), Self::Tombstones { tables, file: file.clone() });
+        }
+        for (table, state) in &manifest.tables {
+            let erased = state.erased.iter();
+            all.extend(
+                erased.map(|it| (it.name.clone(), Self::Erased { table: table.clone(), file: it.clone() })),
+            );
         }
         all.extend(manifest.letters.iter().map(|file| (file.name.clone(), Self::Letters(file.clone()))));
         for (_, reading) in manifest.readings() {
@@ -73,7 +83,9 @@ impl Content {
 
     async fn read(&self, store: &Store) -> Result<()> {
         match self {
-            Self::Tombstones { file, .. } => ledger::read(store, file).await.map(drop),
+            Self::Tombstones { file, .. } | Self::Erased { file, .. } => {
+                ledger::read(store, file).await.map(drop)
+            }
             Self::Letters(file) => letters::read(store, file).await.map(drop),
             Self::Piece { file, bytes, .. } => {
                 ensure!(store.file(file).await?.len() == *bytes, in_file(file));
@@ -136,6 +148,7 @@ impl Manifest {
         self.epoch.0 += highest - self.number;
         for table in self.tables.values_mut() {
             table.digests.clear();
+            table.unsettle_history();
             if can_scan {
                 table.load.want_full_scan(Version::BEFORE_ALL);
             }

@@ -17,7 +17,10 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{Change, Manifest, Store, manifest_path};
-use crate::model::{Clock, Stop};
+use crate::{
+    model::{Clock, Stop},
+    platform::objects::remove_unfinished,
+};
 
 const RENEW_EVERY: Duration = Duration::from_secs(5);
 /// Less than the silence that a standby waits for, so a worker that was paused for that long finds out at once.
@@ -181,6 +184,9 @@ impl Lease {
         let files = self.store.list("files").await?.into_iter();
         let garbage = files.filter(|name| *name < bound && !named.contains(name));
         self.store.delete(garbage.map(|name| format!("files/{name}")).collect()).await;
+        if let Some(folder) = &self.store.folder {
+            remove_unfinished(&folder.join("files"), |name| name < bound.as_str()).ok();
+        }
         Ok(())
     }
 }

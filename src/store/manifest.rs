@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    TableState,
+    Erasure, TableState,
     ledger::{LedgerFile, LedgerId, LedgerIds},
     letters::LetterFile,
 };
@@ -22,9 +22,9 @@ use crate::schema::{Known, Tables};
 
 /// The newest version of the manifest, of the files that it names, and of requests.
 ///
-/// Format 2 adds places, pauses and what migrations leave behind, and format 3 one ledger for all tables. Each is
-/// written only while it is needed, since an earlier release would pass over those and lose changes.
-pub const FORMAT: u32 = 3;
+/// Format 2 adds places, pauses and what migrations leave behind, format 3 one ledger for all tables, and format 4
+/// erasures. Each is written only while it is needed, since an earlier release would pass over those and lose changes.
+pub const FORMAT: u32 = 4;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
@@ -64,6 +64,9 @@ pub struct Manifest {
     pub last_ledger: LedgerId,
     pub letters: Vec<LetterFile>,
     pub finished_requests: Vec<String>,
+    /// What has come of each `erase`, by its request.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub erasures: BTreeMap<String, Erasure>,
     /// The writer's last report, for `status`, verbs and standbys. What is mirrored never depends on it.
     pub status: serde_json::Value,
 }
@@ -181,7 +184,9 @@ impl Manifest {
             |table: &TableState| table.doubt.is_none() && table.holds.is_empty() && !table.is_adopting;
         let has_migrations =
             self.lineages.values().any(Lineage::has_history) || !self.tables.values().all(is_plain);
-        if !self.ledger.is_empty() {
+        if self.tables.values().any(|table| table.erased.is_some() || table.erasing.is_some()) {
+            4
+        } else if !self.ledger.is_empty() {
             3
         } else if !self.places.is_empty() || !self.paused.is_empty() || has_migrations {
             2
@@ -201,11 +206,13 @@ impl Manifest {
     pub fn unmirrored_under(&self, tables: &Tables) -> BTreeSet<String> {
         let mut all = self.unmirrored.clone();
         all.extend(self.known().targets.into_values());
-        for table in &tables.mirrored {
+        all.extend(self.tables.values().filter_map(|state| Some(state.history.as_ref()?.target.clone())));
+        for table in tables.mirrored.iter().flat_map(TableSchema::in_sink) {
             all.remove(&table.target.to_string());
         }
-        for name in tables.refused.keys() {
-            all.remove(&self.table(name).target);
+        for state in tables.refused.keys().map(|name| self.table(name)) {
+            all.remove(&state.target);
+            state.history.iter().for_each(|history| _ = all.remove(&history.target));
         }
         all
     }
@@ -226,6 +233,12 @@ impl Manifest {
     /// Whether the table has been written to its target before.
     pub fn is_incumbent(&self, table: &TableSchema) -> bool {
         self.table(&table.name).target == table.target.to_string()
+    }
+
+    /// The same, for its history too.
+    pub fn has_its_targets(&self, table: &TableSchema) -> bool {
+        let stored = self.table(&table.name).history.as_ref().map(|history| &history.target);
+        self.is_incumbent(table) && table.history.iter().all(|it| stored == Some(&it.target.to_string()))
     }
 
     pub fn place(&self, id: PlaceId) -> Option<&Place> {
@@ -255,7 +268,8 @@ impl Manifest {
     }
 
     pub fn named_files(&self) -> BTreeSet<String> {
-        let ledgers = self.ledger.iter().map(|file| &file.name);
+        let erased = self.tables.values().flat_map(|table| &table.erased);
+        let ledgers = self.ledger.iter().chain(erased).map(|file| &file.name);
         let letters = self.letters.iter().map(|file| &file.name);
         let of_readings = self.readings().flat_map(|(_, reading)| {
             let pieces = reading.parked.values().flat_map(|set| &set.pieces).map(|piece| &piece.file);

@@ -23,11 +23,14 @@ use futures::{StreamExt, TryStreamExt, stream};
 pub use lease::Lease;
 pub use manifest::{Ahead, Checkpoint, LaneId, Manifest, Parked, Place, PlaceId, Reading, StoredPiece};
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, path::Path};
-pub use requests::{Request, Requests};
+pub use requests::{Erasure, Request, Requests};
 pub use shelf::Shelf;
 pub use standby::{Candidate, Standby};
-pub use table_state::{Doubt, Load, Scan, TableState, Wanted};
-pub use transitions::{Change, Committed, LoadPlan, NewPiece, Receipts, Remembered, ScanStart, TableRecord};
+pub use table_state::{Agreement, Doubt, Erasing, HistoryState, Load, Scan, TableState, Wanted};
+pub use transitions::{
+    Change, Committed, ErasedPieces, ErasureStart, LoadPlan, NewPiece, Receipts, Remembered, ScanStart,
+    TableRecord,
+};
 
 use crate::{
     model::{Outage, Stop},

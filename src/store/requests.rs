@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{Lease, Store, manifest::check_format};
-use crate::model::{Start, Time};
+use crate::model::{Key, Start, Time};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -14,20 +14,51 @@ pub enum Request {
     Replay(BTreeSet<String>),
     Drop(BTreeSet<String>),
     Reset(Start),
-    Scan { tables: Vec<String>, from: Option<Vec<String>> },
-    Skip { tables: Vec<String> },
-    Pause { tables: Vec<String> },
-    Resume { tables: Vec<String> },
-    Adopt { tables: Vec<String> },
+    Scan {
+        tables: Vec<String>,
+        from: Option<Vec<String>>,
+    },
+    Skip {
+        tables: Vec<String>,
+    },
+    Pause {
+        tables: Vec<String>,
+    },
+    Resume {
+        tables: Vec<String>,
+    },
+    Adopt {
+        tables: Vec<String>,
+    },
     Repair,
+    /// The keys are hashed, since a key may itself be what must go.
+    Erase {
+        table: String,
+        keys: Vec<Key>,
+    },
+}
+
+/// What has come of a [`Request::Erase`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Erasure {
+    /// Places among the request's keys. If there are any, nothing was done.
+    pub live_keys: Vec<usize>,
+    /// Any other reason why it is not done.
+    pub refusal: Option<String>,
+    pub versions: u64,
+    pub dead_letters: usize,
+    pub parked_pieces: usize,
+    /// What may still hold the rows, in plain words.
+    pub still_held: Vec<String>,
 }
 
 impl Request {
     fn least_format(&self) -> u32 {
-        if let Self::Pause { .. } | Self::Resume { .. } | Self::Adopt { .. } | Self::Repair = self {
-            2
-        } else {
-            1
+        match self {
+            Self::Erase { .. } => 4,
+            Self::Pause { .. } | Self::Resume { .. } | Self::Adopt { .. } | Self::Repair => 2,
+            _ => 1,
         }
     }
 }

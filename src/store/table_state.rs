@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::ledger::{LedgerFile, LedgerId};
-use crate::model::{Digest, Time, Version};
+use crate::model::{Digest, Key, Time, Version};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TableState {
@@ -52,6 +52,42 @@ pub struct TableState {
     /// Columns that have had values of another type than the schema's, which were rescued.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub mistyped: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub history: Option<HistoryState>,
+    /// Each key that has been erased, and the version up to which its changes are dropped. They never expire.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub erased: Option<LedgerFile>,
+    /// The next opening removes these keys' past from the sink.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub erasing: Option<Erasing>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct HistoryState {
+    pub target: String,
+    pub agreement: Agreement,
+    /// The history holds this version or a newer one, unless someone has dropped it or rolled it back.
+    pub newest: Option<Version>,
+    /// The last `_cdc_loaded_at`. It is kept here too, since its rows may go.
+    pub loaded_at: Option<Time>,
+}
+
+/// Whether each key's newest version in the history is its row in the table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Agreement {
+    /// The table's rows have yet to be copied, and it is not written until they are.
+    #[default]
+    Unseeded,
+    /// They are compared once the table has caught up and has no scan left.
+    Unsure,
+    Sure,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Erasing {
+    pub request: String,
+    pub keys: BTreeSet<Key>,
 }
 
 /// Records up to some time cannot be read by their names, since nobody knows when a migration took place.
@@ -61,9 +97,16 @@ pub struct Doubt {
     pub until: Version,
     /// The version of the last full scan that has begun since.
     pub scanned_at: Option<Version>,
+    /// Nothing shows that records after this mean other things by their names, so a history still takes them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub readable_after: Option<Version>,
 }
 
 impl Doubt {
+    pub fn unreadable_until(self) -> Version {
+        self.readable_after.map_or(self.until, |after| after.min(self.until))
+    }
+
     /// A scan covers only the records up to its version. On a quiet stream that is below `until`, so more may come.
     pub fn is_scan_due(self, newest: Version) -> bool {
         self.scanned_at.is_none_or(|scanned_at| scanned_at < self.until.min(newest))
@@ -79,6 +122,16 @@ impl TableState {
     /// The stream's changes up to here are dropped.
     pub fn drops_until(&self) -> Option<Version> {
         self.floor.max(self.doubt.map(|doubt| doubt.until))
+    }
+
+    pub fn agreement(&self) -> Agreement {
+        self.history.as_ref().map_or(Agreement::Sure, |history| history.agreement)
+    }
+
+    pub(super) fn unsettle_history(&mut self) {
+        if let Some(history) = self.history.as_mut().filter(|history| history.agreement == Agreement::Sure) {
+            history.agreement = Agreement::Unsure;
+        }
     }
 
     /// Why `backfill --skip` or `--from` cannot be used on this table now.

@@ -3,6 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::history::Past;
+
 pub const TABLES: usize = 3;
 
 /// What a row holds besides its key.
@@ -21,11 +23,11 @@ pub struct Row {
 }
 
 /// A key's image after each commit; None once deleted.
-type Changes = BTreeMap<i64, Option<Image>>;
+pub type Changes = BTreeMap<i64, Option<Image>>;
 
 #[derive(Default)]
 pub struct Checker {
-    history: [BTreeMap<i64, Changes>; TABLES],
+    pub history: [BTreeMap<i64, Changes>; TABLES],
     /// The highest version that each key has been shown at, or shown to be past.
     shown: [BTreeMap<i64, i64>; TABLES],
     pub whole_transactions: bool,
@@ -33,6 +35,10 @@ pub struct Checker {
     pub has_scans: bool,
     /// The values of rows that a scan has read before the mirror knew of their third column.
     pub read_without_extra: BTreeSet<i64>,
+    pub pasts: [Past; TABLES],
+    /// What the source committed before this is not in the stream.
+    pub first_streamed: i64,
+    pub has_lost_records: bool,
     pub violation: Option<String>,
 }
 
@@ -127,7 +133,7 @@ impl Checker {
 }
 
 /// The key's image at `time`, and after each later commit.
-fn images_since(changes: &Changes, time: i64) -> impl Iterator<Item = Option<Image>> {
+pub fn images_since(changes: &Changes, time: i64) -> impl Iterator<Item = Option<Image>> {
     let then = changes.range(..=time).next_back().and_then(|(_, image)| *image);
     [then].into_iter().chain(changes.range(time..).map(|(_, image)| *image))
 }

@@ -4,6 +4,7 @@
 
 mod checker;
 mod faults;
+mod history;
 mod sink;
 mod store;
 mod story;

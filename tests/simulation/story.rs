@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use arrow_array::{ArrayRef, Int64Array};
 use dsql_mirror::{
     model::{Start, Time},
     observe::TableCondition,
@@ -15,7 +16,13 @@ use object_store::memory::InMemory;
 use rand::Rng;
 use tokio::time::sleep;
 
-use crate::{checker::TABLES, sink::Trouble, worker, world::Shared};
+use crate::{
+    checker::TABLES,
+    sink::Trouble,
+    upstream::KEYS,
+    worker,
+    world::{Shared, World},
+};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const LOOK_EVERY: Duration = Duration::from_secs(3);
@@ -63,12 +70,23 @@ pub async fn run(seed: u64) -> Result<u64, String> {
     Ok(world.rng.random::<u64>() ^ number)
 }
 
+fn judge(world: &World, table: usize) -> Result<(), String> {
+    let rows = world.sink[table].rows();
+    if !world.checker.is_exact(table, &rows) {
+        return Err(format!("table {table} is {rows:?}, not {:?}", world.checker.source_at(table, i64::MAX)));
+    }
+    if world.has_history(table) {
+        world.checker.judge_history(table, &world.sink[TABLES + table].entries, &rows)?;
+    }
+    Ok(())
+}
+
 impl Story {
     async fn let_something_happen(&self) {
         let world = &self.world;
         let table = world.draw(0..TABLES as u64) as usize;
         let tables = vec![format!("public.t{table}")];
-        match world.draw(0..60) {
+        match world.draw(0..64) {
             0..2 => world.lock().reshard(),
             2 if self.has_scans => world.lock().trim(),
             3 if !self.has_scans => world.lock().send_bad_record(),
@@ -86,11 +104,24 @@ impl Story {
             }
             13 => world.lock().has_extra_column = true,
             14 => world.lock().source_tables = TABLES,
+            15 => world.lock().troubles[table] = Some(Trouble::HistoryFailing),
+            16 => world.lock().turn_on_more_history(),
+            17 => self.erase(table).await,
             _ => world.lock().transact(true),
         }
     }
 
+    /// A dead letter would go with its key, and the row that it holds would be missed.
+    async fn erase(&self, table: usize) {
+        let id: ArrayRef = Arc::new(Int64Array::from(vec![self.world.draw(0..KEYS as u64) as i64]));
+        let keys = self.manifest().await.seed.keys([&id]);
+        if !self.world.lock().is_sink_picky {
+            self.ask(Request::Erase { table: format!("public.t{table}"), keys }).await;
+        }
+    }
+
     async fn heal(&self) -> Result<(), String> {
+        self.world.lock().turn_on_more_history();
         if self.world.lock().stream.has_impaired_records() {
             self.world.lock().skip(7 * DAY);
             self.world.lock().deliver_impaired_records();
@@ -155,12 +186,12 @@ impl Story {
                 continue;
             }
             let world = self.world.lock();
-            let is_wrong = |&table: &usize| !world.checker.is_exact(table, &world.sink[table].rows());
-            let Some(table) = (0..TABLES).find(is_wrong) else { return Ok(()) };
+            let Err(violation) = (0..TABLES).try_for_each(|table| judge(&world, table)) else {
+                return Ok(());
+            };
             // A set of pieces that was completed in a full batch is applied by the next.
             if manifest.main.checkpoint.read_to > Some(drained_at + Duration::from_secs(60)) {
-                let source = world.checker.source_at(table, i64::MAX);
-                return Err(format!("table {table} is {:?}, not {source:?}", world.sink[table].rows()));
+                return Err(violation);
             }
         }
     }

@@ -21,7 +21,7 @@ use crate::{
     world::{World, table_number},
 };
 
-const KEYS: i64 = 8;
+pub const KEYS: i64 = 8;
 
 #[derive(Default)]
 pub struct Stream {
@@ -71,6 +71,9 @@ impl World {
     /// `is_streamed` is false for what the database held before its stream began.
     pub fn transact(&mut self, is_streamed: bool) {
         let (version, count) = (self.next_version(), self.rng.random_range(1..4));
+        if !is_streamed {
+            self.checker.first_streamed = version + 1;
+        }
         let keys = (0..self.source_tables)
             .flat_map(|table| (0..KEYS).map(move |id| (table, id)))
             .choose_multiple(&mut self.rng, count);
@@ -154,6 +157,7 @@ impl World {
 
     pub fn trim(&mut self) {
         self.land();
+        self.checker.has_lost_records = true;
         let now = self.now() + Duration::from_millis(1);
         self.stream.shards.iter_mut().for_each(|shard| shard.trimmed = (shard.records.len(), now));
     }

@@ -20,6 +20,12 @@ pub async fn keep_running(world: Shared, objects: Arc<InMemory>) {
         let pipeline = pipeline(&process, objects.clone());
         let id = pipeline.candidate.id.clone();
         let stop = pipeline.stop.clone();
+        let config = pipeline.config.clone();
+        let reconfigured = async {
+            while Arc::ptr_eq(&config, &world.lock().config) {
+                sleep(Duration::from_secs(5)).await;
+            }
+        };
         let rollout = async {
             sleep(Duration::from_secs(world.draw(1..120))).await;
             if world.lock().fault_scale > 0 {
@@ -32,6 +38,7 @@ pub async fn keep_running(world: Shared, objects: Arc<InMemory>) {
             () = process.killed.cancelled() => Ok(()),
             outcome = AbortOnDropHandle::new(tokio::spawn(pipeline.run())) => outcome.unwrap_or_else(|panic| Err(panic.into())),
             () = rollout => Ok(()),
+            () = reconfigured => Ok(()),
         };
         process.killed.cancel();
         if let Err(error) = outcome {

@@ -8,7 +8,7 @@ use std::{
 
 use dsql_mirror::{
     config::Config,
-    model::{Clock, TableSchema, Time, Version},
+    model::{Clock, TableName, TableSchema, Time, Version},
     schema::{self, Catalog, CatalogOrigin, Tables},
 };
 use rand::{Rng, SeedableRng, rngs::SmallRng};
@@ -25,13 +25,16 @@ pub struct World {
     /// Zero once healed.
     pub fault_scale: u32,
     pub config: Arc<Config>,
+    /// The same with more histories, until it takes its place.
+    pub next_config: Option<Arc<Config>>,
     pub checker: Checker,
     pub stream: Stream,
     /// How many tables the source has so far.
     pub source_tables: usize,
     /// Whether the first of them has gained its third column.
     pub has_extra_column: bool,
-    pub sink: [sink::Table; TABLES],
+    /// The tables, and then their histories.
+    pub sink: [sink::Table; 2 * TABLES],
     pub troubles: [Option<Trouble>; TABLES],
     pub commits_together: bool,
     /// It refuses some rows, which become dead letters.
@@ -79,6 +82,16 @@ impl World {
                 settings += &format!("\n[table.t{table}]\ninterval = '{}s'", rng.random_range(1..25));
             }
         }
+        let config = |histories: &[usize]| {
+            let names: Vec<_> = histories.iter().map(|table| format!("t{table}")).collect();
+            Arc::new(
+                Config::parse(&format!("tables.history = {names:?}\n{settings}"), Path::new("/")).unwrap(),
+            )
+        };
+        // The first table always has one.
+        let last = if rng.random_bool(0.5) { vec![0, 2] } else { vec![0] };
+        checker.pasts[1].is_late = rng.random_bool(0.5);
+        let next_config = checker.pasts[1].is_late.then(|| config(&[&last[..], &[1]].concat()));
         let began = Instant::now();
         let skipped = Arc::new(Mutex::new(Duration::ZERO));
         let clock = Clock::new({
@@ -89,7 +102,8 @@ impl World {
         });
         Self {
             fault_scale: rng.random_range(1..5),
-            config: Arc::new(Config::parse(&settings, Path::new("/")).unwrap()),
+            config: config(&last),
+            next_config,
             stream: Stream::default(),
             // Only a database can tell the workers of a new table.
             source_tables: if checker.has_scans { TABLES - 1 } else { TABLES },
@@ -107,6 +121,14 @@ impl World {
 
     pub fn now(&self) -> Time {
         self.clock.now()
+    }
+
+    pub fn turn_on_more_history(&mut self) {
+        self.config = self.next_config.take().unwrap_or(self.config.clone());
+    }
+
+    pub fn has_history(&self, table: usize) -> bool {
+        self.config.has_history(&TableName::parse(&format!("t{table}")))
     }
 
     pub fn skip(&self, span: Duration) {

@@ -39,7 +39,7 @@ pub async fn check(parts: &Parts, tables: &Tables, findings: &mut Findings) -> b
     let (Some(database), Ok(source)) = (&parts.database, parts.source_database()) else { return false };
     // Reading decides, since a grant may be on single columns.
     let mut refused = Vec::new();
-    for table in &tables.mirrored {
+    for table in tables.mirrored.iter().filter(|table| table.has_key()) {
         match source.page(table, &Range::default(), 1).await {
             Err(error) if sqlstate(&error) == Some(INSUFFICIENT_PRIVILEGE) => refused.push(&table.name),
             outcome => {

@@ -79,8 +79,9 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
 fn list(tables: &Tables, parts: &Parts, findings: &mut Findings) {
     for table in &tables.mirrored {
         let key: Vec<_> = table.key_columns().map(|column| column.name.as_str()).collect();
-        let detail =
-            format!("key ({}), {} columns, written to {}", key.join(", "), table.columns.len(), table.target);
+        let key = if table.has_key() { format!("key ({})", key.join(", ")) } else { "no key".into() };
+        let targets: Vec<_> = table.in_sink().map(|table| table.target.to_string()).collect();
+        let detail = format!("{key}, {} columns, written to {}", table.columns.len(), targets.join(" and "));
         let partitioning =
             if let SinkConfig::Iceberg(_) = parts.config.sink { check_partitioning(table) } else { Ok(()) };
         findings.report(&format!("table {}", table.name), partitioning.map(|()| detail), "");
@@ -92,7 +93,7 @@ fn list(tables: &Tables, parts: &Parts, findings: &mut Findings) {
         findings.warn(
             &format!("table {table}"),
             "it has no primary key, so it is left out",
-            "Give it a key, or add it to tables.exclude.",
+            "Give it a key, or add it to tables.history or tables.exclude.",
         );
     }
 }

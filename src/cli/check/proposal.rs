@@ -112,6 +112,7 @@ async fn objection(
     mirror: &str,
 ) -> Result<Option<String>> {
     let Some(table) = proposed.mirrored.iter().find(|table| table.name == *name) else { return Ok(None) };
+    let table = table.in_sink().next().unwrap_or(table);
     let terms = Terms { may_discard: parts.config.can_mend(), ..Terms::default() };
     let outcome = match sink {
         Some(sink) => sink.check(table, mirror, &terms).await,

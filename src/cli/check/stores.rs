@@ -59,7 +59,8 @@ pub async fn sink(
     let terms = Terms { may_discard: parts.config.can_mend(), ..Terms::default() };
     let mut existing = 0;
     let mut refused = 0;
-    for table in &tables.mirrored {
+    let in_sink: Vec<_> = tables.mirrored.iter().flat_map(TableSchema::in_sink).collect();
+    for &table in &in_sink {
         let outcome = sink.check(table, mirror, &terms).await;
         let is_unreachable =
             outcome.as_ref().is_err_and(|error| !matches!(Stop::of(error), Some(Stop::Usage(_))));
@@ -87,15 +88,20 @@ pub async fn sink(
         findings.note("sink", outcome, SINK_FIX);
     }
     if refused == 0 {
-        let new = tables.mirrored.len() - existing;
+        let new = in_sink.len() - existing;
         findings.ok("sink", format!("{existing} tables are ready and {new} will be created"));
     }
 }
 
 /// Reads the table's metadata, and looks for each file that it names.
 async fn is_whole(sink: &dyn Sink, table: &TableSchema, exists: bool, manifest: &Manifest) -> Result<()> {
-    let may_be_empty =
-        !manifest.is_incumbent(table) || manifest.table(&table.name).expects(Digest::default());
+    let stored = manifest.table(&table.name);
+    let may_be_empty = match &stored.history {
+        Some(history) if table.is_history() => {
+            history.target != table.target.to_string() || history.newest.is_none()
+        }
+        _ => table.is_history() || !manifest.is_incumbent(table) || stored.expects(Digest::default()),
+    };
     ensure!(exists || may_be_empty, "sink table {} has been dropped", table.target);
     let mut lost = sink.lost_files(table).await?;
     if !lost.is_empty() {

@@ -13,14 +13,23 @@ use std::{
 };
 
 use anyhow::Result;
+use futures::{StreamExt, stream};
 use tokio::time::Instant;
 
-use super::{batch::Batch, context::Context, dead_letters::DeadLetters, lane::Lane, report, table::Roster};
+use super::{
+    batch::Batch,
+    context::Context,
+    dead_letters::DeadLetters,
+    history::Addition,
+    lane::Lane,
+    report,
+    table::{Event, Roster},
+};
 use crate::{
     model::{Advance, Changes, Counts, Digest, Fault, Key, Op, Origin, Stop, TableId, Time, Version},
     platform::cpu,
-    sink::{Cuts, Outcome, commit_limit},
-    state::Merge,
+    sink::{Cuts, Outcome, STEP_LIMIT, commit_limit},
+    state::{Merge, Slots},
     store::{
         Committed, LaneId, Receipts, Remembered, TableRecord,
         ledger::{self, LedgerFile, Sections},
@@ -40,7 +49,10 @@ pub struct Commit<'a> {
     began: Instant,
     /// What tables have yet to get.
     owed: BTreeMap<TableId, Owed>,
+    /// Each table that has had all of it, with its merge.
     applied: Vec<Merge>,
+    /// The sink has taken some rows.
+    has_written: bool,
     /// Tables that this commit leaves behind.
     stopped: BTreeSet<TableId>,
     passed_over: Vec<Changes>,
@@ -57,6 +69,10 @@ struct Owed {
     failures: u32,
     /// An attempt may yet land.
     is_in_doubt: bool,
+    /// What this attempt adds to the table's history.
+    addition: Option<Addition>,
+    /// The table has this, and waits for its history.
+    applied: Option<Merge>,
 }
 
 /// What a commit leaves for the rest of the session.
@@ -94,6 +110,7 @@ impl<'a> Commit<'a> {
             began,
             owed,
             applied,
+            has_written: false,
             stopped,
             passed_over: Vec::new(),
         })
@@ -127,10 +144,28 @@ impl<'a> Commit<'a> {
 
     /// Steps 2 and 3 for these tables. The inner error is the whole sink's, and changes nothing.
     async fn attempt(&mut self, tables: &[TableId]) -> Result<Result<()>> {
-        let merges = cpu::in_place(|| tables.iter().map(|&id| self.merge(id)).collect::<Result<Vec<_>>>())?;
+        let mut merges =
+            cpu::in_place(|| tables.iter().map(|&id| self.merge(id)).collect::<Result<Vec<_>>>())?;
+        let Some(histories) = self.sift(&mut merges).await? else { return self.remember(&[]).await.map(Ok) };
         self.remember(&merges).await?;
-        let Context { sink, writer, board, .. } = self.context;
         let cuts = self.cuts(tables.len() == self.owed.len() && self.stopped.is_empty());
+        for keyless in merges.extract_if(.., |merge| !merge.table.has_key()).collect::<Vec<_>>() {
+            self.note_outcome(keyless, Outcome::Applied(Slots::ByKey)).await?;
+        }
+        if self.context.abilities.commits_together {
+            merges.extend(histories);
+            return self.write(merges, cuts).await;
+        }
+        if let Err(error) = self.write(merges, cuts).await? {
+            return Ok(Err(error));
+        }
+        let is_due = |history: &Merge| self.owed[&history.table.name.id()].applied.is_some();
+        let due: Vec<_> = histories.into_iter().filter(is_due).collect();
+        if due.is_empty() { Ok(Ok(())) } else { self.write(due, cuts).await }
+    }
+
+    async fn write(&mut self, merges: Vec<Merge>, cuts: Cuts) -> Result<Result<()>> {
+        let Context { sink, writer, board, .. } = self.context;
         board.turning.expect_wait("a commit to the sink", commit_limit(&merges));
         let outcomes = match sink.commit(&merges, cuts, writer).await {
             Ok(outcomes) => outcomes,
@@ -148,10 +183,44 @@ impl<'a> Commit<'a> {
         let Owed { changes, refused_keys, .. } = &self.owed[&id];
         let ceiling = self.context.ceiling(self.lane.progress().newest());
         // A recovery's deletes belong to the cut that it has yet to reach.
-        let takes_pending_deletes = !self.lane.is_recovering();
-        self.roster
-            .get(id)
-            .merge(changes.clone(), takes_pending_deletes, ceiling, |key| refused_keys.get(key).cloned())
+        let takes_pending = !self.lane.is_recovering();
+        self.roster.get(id).merge(changes.clone(), takes_pending, ceiling, refused_keys)
+    }
+
+    /// The merges for these tables' histories. None if any table has failed in that.
+    async fn sift(&mut self, merges: &mut [Merge]) -> Result<Option<Vec<Merge>>> {
+        let Context { sink, board, .. } = self.context;
+        let (roster, owed) = (&*self.roster, &self.owed);
+        let mut sifts = Vec::new();
+        for merge in merges.iter_mut().filter(|merge| merge.table.history.is_some()) {
+            let id = merge.table.id;
+            sifts.push(async move {
+                board.turning.expect_wait("a look-up in a history", STEP_LIMIT);
+                (id, roster.get(id).sift(merge, &owed[&id].refused_keys).await)
+            });
+        }
+        let sifted: Vec<_> = stream::iter(sifts).buffered(sink.tables_at_once()).collect().await;
+        let mut histories = Vec::new();
+        let mut has_failed = false;
+        for (id, sifted) in sifted {
+            let owed = self.owed.entry(id).or_default();
+            owed.applied = None;
+            match sifted {
+                Ok(sifted) => {
+                    let (history, addition) = sifted.unzip();
+                    owed.addition = addition;
+                    histories.extend(history);
+                }
+                Err(error) => {
+                    has_failed = true;
+                    owed.failures += 1;
+                    let table = self.roster.get_mut(id);
+                    table.close();
+                    table.fail(Fault::of(&error))?;
+                }
+            }
+        }
+        Ok((!has_failed).then_some(histories))
     }
 
     /// Step 2: stores what the sink cannot. This only adds.
@@ -171,7 +240,13 @@ impl<'a> Commit<'a> {
             }
         }
         let (tables, ledger) = self.records(changed, |op| op == Op::Delete).await?;
-        let has_news = letters.is_some() || !pieces.is_empty() || !tables.is_empty();
+        let mut has_news = letters.is_some() || !pieces.is_empty() || !tables.is_empty();
+        for merge in
+            merges.iter().filter(|merge| self.owed[&merge.table.id].addition.is_some_and(|it| it.disagrees))
+        {
+            lease.change().unsettle_history(&merge.table.name);
+            has_news = true;
+        }
         let cut = self.cut.filter(|_| abilities.is_readable());
         let newest = self.lane.progress().newest();
         lease.change().remember(Remembered {
@@ -218,22 +293,33 @@ impl<'a> Commit<'a> {
         Cuts { these_tables: self.cut, every_table: reached.min().flatten().filter(|_| self.cut.is_some()) }
     }
 
+    /// `merge` is a table's or its history's.
     async fn note_outcome(&mut self, merge: Merge, outcome: Outcome) -> Result<()> {
-        let id = merge.table.id;
+        let id = merge.table.name.id();
+        let is_history = merge.table.is_history();
         let table = self.roster.get_mut(id);
         let owed = self.owed.entry(id).or_default();
-        let counts = *owed.counts.get_or_insert(merge.counts);
+        if !is_history {
+            owed.counts.get_or_insert(merge.counts);
+        }
         owed.failures += u32::from(!matches!(
             outcome,
             Outcome::Applied(_) | Outcome::Again | Outcome::Refused(_) | Outcome::Moved(_)
         ));
         match outcome {
             Outcome::Applied(slots) => {
-                table.apply(&merge, slots, !self.lane.is_recovering())?;
-                self.batch.counts += counts;
-                self.count_late_changes(&merge);
-                self.owed.remove(&id);
-                self.applied.push(merge);
+                let has_written = merge.changes_rows();
+                self.has_written |= has_written;
+                if let Some(addition) = owed.addition.take_if(|_| is_history) {
+                    table.note_addition(addition)?;
+                    self.context.board.metrics.history_versions.inc_by(merge.winners.len() as u64);
+                } else {
+                    table.apply(&merge, slots, !self.lane.is_recovering())?;
+                    owed.applied = Some(merge);
+                }
+                if owed.addition.is_none() {
+                    self.settle(id, has_written);
+                }
             }
             Outcome::Again => {}
             Outcome::Moved(moves) => table.follow(moves).await?,
@@ -242,16 +328,28 @@ impl<'a> Commit<'a> {
                 owed.counts = None;
             }
             Outcome::NotApplied(error) => table.fail(Fault::of(&error))?,
-            Outcome::Unknown(error) => {
+            // A history's merge is planned anew for each attempt, so it is not the same one.
+            Outcome::Unknown(error) if !is_history => {
                 owed.is_in_doubt = true;
                 table.fail(Fault::of(&error))?;
             }
-            Outcome::Stale(error) => {
+            Outcome::Unknown(error) | Outcome::Stale(error) => {
                 table.close();
                 table.fail(Fault::of(&error))?;
             }
         }
         Ok(())
+    }
+
+    /// The table and its history have all that they were owed.
+    fn settle(&mut self, id: TableId, has_written: bool) {
+        let Some(Owed { counts, applied: Some(merge), .. }) = self.owed.remove(&id) else { return };
+        if has_written {
+            self.roster.get_mut(id).note(Event::Succeeded);
+        }
+        self.batch.counts += counts.unwrap_or_default();
+        self.count_late_changes(&merge);
+        self.applied.push(merge);
     }
 
     fn count_late_changes(&self, merge: &Merge) {

@@ -94,7 +94,7 @@ impl Retrying<'_, '_> {
         let mut has_attempted = false;
         loop {
             let has_opened = self.commit.roster.tend().await?;
-            if self.is_holding_back && (has_opened || self.has_written()) {
+            if self.is_holding_back && (has_opened || self.commit.has_written) {
                 self.give_the_others_time();
             }
             self.commit.owe_removals();
@@ -133,7 +133,7 @@ impl Retrying<'_, '_> {
         let Commit { context, roster, lane, owed, .. } = &*self.commit;
         let mut facts = Facts {
             keeps_together: context.abilities.commits_together && lane.hold().is_some(),
-            is_sink_up: self.has_answered_probe || self.has_written(),
+            is_sink_up: self.has_answered_probe || self.commit.has_written,
             ..Facts::default()
         };
         for (&id, owed) in owed {
@@ -150,10 +150,6 @@ impl Retrying<'_, '_> {
         }
         facts.is_patient = self.patience_ends.is_none_or(|end| now < end);
         facts
-    }
-
-    fn has_written(&self) -> bool {
-        self.commit.applied.iter().any(|merge| merge.changes_rows())
     }
 
     /// A paused table will not be back soon, and one that is behind already must not hold up the rest.
@@ -219,7 +215,7 @@ impl Retrying<'_, '_> {
     async fn probe(&mut self) -> bool {
         let Commit { context, roster, owed, .. } = &*self.commit;
         let others = roster.iter().filter(|table| !owed.contains_key(&table.id()));
-        let others: Vec<_> = others.filter_map(|table| Some(&table.index()?.table)).collect();
+        let others: Vec<_> = others.filter_map(|table| table.index()?.table.in_sink().next()).collect();
         self.probes += 1;
         let Some(table) = others.get(self.probes % others.len().max(1)) else { return false };
         let terms = Terms::default();

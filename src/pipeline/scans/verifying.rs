@@ -68,7 +68,8 @@ impl Verifier {
         let Context { lease, clock, .. } = &*self.context;
         let rest = REST_AFTER_FAILURE.min(self.every);
         let mut due = Vec::new();
-        for table in roster.iter().filter(|table| self.is_at_rest(table)) {
+        let has_key = |table: &Table| table.schema().is_some_and(|schema| schema.has_key());
+        for table in roster.iter().filter(|table| self.is_at_rest(table) && has_key(table)) {
             let verified_at = lease.manifest().table(table.name()).verified_at;
             let is_resting = self.failed.get(&table.id()).is_some_and(|at| at.elapsed() < rest);
             match verified_at {

@@ -1,27 +1,34 @@
 //! One mirrored table: its schema, its state, and its index while it is open.
 
+mod history_opening;
 mod opening;
 mod roster;
 mod state;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, bail};
-use opening::{Opened, Opening};
+use history_opening::OpenedHistory;
+use opening::{Occasion, Opened, Opening};
 pub use roster::Roster;
 pub use state::{Event, State};
 use tokio::time::{Instant, timeout};
 
-use super::context::Context;
+use super::{
+    context::Context,
+    history::{Addition, History, Sifting},
+};
 use crate::{
-    model::{Changes, Fault, Key, Next, Stop, TableId, TableName, TableSchema, Version},
+    model::{Changes, Fault, Key, Next, Origin, Stop, TableId, TableName, TableSchema, Version},
     platform::cpu,
     sink::{Pace, STEP_LIMIT, Upkept},
     state::{Merge, Moves, Slots, TableIndex, Thresholds},
-    store::PlaceId,
+    store::{Agreement, PlaceId},
 };
 
 const REST_FROM_UPKEEP: Duration = Duration::from_secs(30);
+/// Times as long as the opening took.
+const REST_FROM_ALIGNMENT: u32 = 4;
 
 pub struct Table {
     context: Arc<Context>,
@@ -35,12 +42,19 @@ pub struct Table {
     freshness: Option<Duration>,
     /// It outlasts a reopening, which upkeep itself may have caused.
     upkeep_failure: Option<UpkeepFailure>,
+    /// It was closed so that its next opening aligns its history.
+    is_aligning: bool,
+    opening_began: Instant,
+    /// Late records may call for one alignment after another, which must leave time to follow the stream.
+    aligns_again_at: Instant,
 }
 
 pub struct UpkeepFailure {
     pub fault: Fault,
     /// The step before had failed too.
     pub is_repeated: bool,
+    /// The table itself, or its history.
+    of: TableId,
     at: Instant,
 }
 
@@ -52,8 +66,12 @@ enum Access {
 
 struct Open {
     index: TableIndex,
-    /// Stored tombstones that the sink has yet to apply.
-    pending_deletes: Option<Changes>,
+    /// What its opening has left for its next commit: stored tombstones that the sink has yet to apply, and rows that
+    /// make it agree with its history.
+    pending: Vec<Changes>,
+    history: Option<History>,
+    /// Changes to these keys are dropped up to each one's version.
+    erased: HashMap<Key, Version>,
     has_overdue_erasure: bool,
 }
 
@@ -69,6 +87,9 @@ impl Table {
             access: Access::Closed,
             freshness: None,
             upkeep_failure: None,
+            is_aligning: false,
+            opening_began: Instant::now(),
+            aligns_again_at: Instant::now(),
         };
         table.note(if is_paused { Event::Pause } else { Event::Resume });
         table
@@ -127,9 +148,9 @@ impl Table {
         self.state == State::Sound && self.open().is_some() && self.place().is_none()
     }
 
-    /// Whether it was opened with rows that its next commit must remove.
+    /// Whether it was opened with rows that its next commit must remove or write again.
     pub fn has_rows_to_remove(&self) -> bool {
-        self.open().is_some_and(|open| open.pending_deletes.is_some() || !open.index.doubles.is_empty())
+        self.open().is_some_and(|open| !open.pending.is_empty() || !open.index.doubles.is_empty())
     }
 
     pub fn upkeep_failure(&self) -> Option<&UpkeepFailure> {
@@ -165,51 +186,140 @@ impl Table {
     /// Drops its index. Unless it is paused, it is opened again.
     pub fn close(&mut self) {
         self.access = Access::Closed;
-        self.context.sink.close(self.id);
+        self.in_sink().into_iter().for_each(|id| self.context.sink.close(id));
     }
 
-    fn finish_opening(&mut self, Opened { index, pending_deletes, .. }: Opened) {
+    fn in_sink(&self) -> Vec<TableId> {
+        self.schema.iter().flat_map(TableSchema::in_sink).map(|table| table.id).collect()
+    }
+
+    pub fn agrees_with_history(&self) -> bool {
+        self.schema().is_none_or(|schema| schema.history.is_none())
+            || self.context.lease.manifest().table(&self.name).agreement() == Agreement::Sure
+    }
+
+    /// It must also have all that was read, when it is closed for that.
+    pub fn is_alignment_due(&self) -> bool {
+        let is_rested = Instant::now() >= self.aligns_again_at || !self.context.until.is_service();
+        !self.agrees_with_history()
+            && is_rested
+            && self.is_following()
+            && !self.has_rows_to_remove()
+            && !self.context.lease.manifest().awaits_scan(&self.name)
+    }
+
+    fn occasion(&self) -> Occasion {
+        Occasion { follows_failure: self.state != State::Sound, is_for_alignment: self.is_aligning }
+    }
+
+    fn begin_opening(&mut self, opening: Opening) {
+        self.opening_began = Instant::now();
+        self.access = Access::Opening(opening);
+    }
+
+    fn finish_opening(&mut self, opened: Opened) {
+        let Opened { index, pending_deletes, history, erased, mut still_held, .. } = opened;
+        let lease = &self.context.lease;
         tracing::info!(table = %self.name, target = %index.table.target, rows = index.rows, "opened");
-        let pending_deletes =
-            (!pending_deletes.is_empty()).then(|| Changes::from_tombstones(&index.table, &pending_deletes));
-        let open = Open { index, pending_deletes, has_overdue_erasure: false };
+        let mut open = Open { index, pending: Vec::new(), history: None, erased, has_overdue_erasure: false };
+        if !pending_deletes.is_empty() {
+            open.pending.push(Changes::from_tombstones(&open.index.table, &pending_deletes));
+        }
+        let mut erased_versions = 0;
+        if let Some(OpenedHistory { history, claimed, agreement, restated }) = history {
+            lease.change().note_history(&self.name, history.newest, history.loaded_at);
+            agreement.into_iter().for_each(|agreement| lease.change().note_agreement(&self.name, agreement));
+            erased_versions = claimed.erased_versions;
+            still_held.extend(claimed.still_held);
+            open.pending.extend(restated);
+            open.history = Some(history);
+        }
+        lease.change().end_erasure(&self.name, erased_versions, still_held);
+        if std::mem::take(&mut self.is_aligning) {
+            self.aligns_again_at = Instant::now() + self.opening_began.elapsed() * REST_FROM_ALIGNMENT;
+        }
         self.access = Access::Open(Box::new(open));
     }
 
-    /// Judges `changes` against what the sink has acknowledged. `refusal` names the keys that it has refused.
+    /// Every key that has been erased, with the version up to which its changes are dropped.
+    pub fn erased(&self) -> Option<&HashMap<Key, Version>> {
+        self.open().map(|open| &open.erased)
+    }
+
+    fn thresholds(&self, ceiling: Version) -> Thresholds {
+        let manifest = self.context.lease.manifest();
+        let stored = manifest.table(&self.name);
+        let has_key = self.schema().is_some_and(|schema| schema.has_key());
+        // Without a key, every change is for the history alone.
+        let floor = if has_key { stored.drops_until() } else { Some(Version(i64::MAX)) };
+        Thresholds { floor, horizon: stored.horizon, ceiling }
+    }
+
+    /// Judges `changes` against what the sink has acknowledged. `refused` are the keys that it has refused.
     pub fn merge(
         &self,
         mut changes: Arc<Vec<Changes>>,
-        takes_pending_deletes: bool,
+        takes_pending: bool,
         ceiling: Version,
-        refusal: impl Fn(&Key) -> Option<String>,
+        refused: &HashMap<Key, String>,
     ) -> Result<Merge> {
-        let Open { index, pending_deletes, .. } = self.open().context("only an open table is merged")?;
-        if let Some(deletes) = pending_deletes.as_ref().filter(|_| takes_pending_deletes) {
-            Arc::make_mut(&mut changes).push(deletes.clone());
+        let Open { index, pending, erased, .. } = self.open().context("only an open table is merged")?;
+        let erased_records = drop_erased(&mut changes, erased);
+        if takes_pending && !pending.is_empty() {
+            Arc::make_mut(&mut changes).extend(pending.iter().cloned());
         }
-        let thresholds = {
-            let manifest = self.context.lease.manifest();
-            let stored = manifest.table(&self.name);
-            Thresholds { floor: stored.drops_until(), horizon: stored.horizon, ceiling }
-        };
         let refusal = |changes: &Changes, row: usize| {
-            refusal(&changes.keys[row]).or_else(|| self.context.sink.refusal(&index.table, changes, row))
+            refused
+                .get(&changes.keys[row])
+                .cloned()
+                .or_else(|| self.context.sink.refusal(&index.table, changes, row))
         };
-        Ok(Merge::plan(index, changes, thresholds, refusal)?)
+        let mut merge = Merge::plan(index, changes, self.thresholds(ceiling), refusal)?;
+        merge.counts.superseded += erased_records;
+        Ok(merge)
+    }
+
+    /// What its history lacks of the changes of a merge that has yet to be applied.
+    pub async fn sift(
+        &self,
+        merge: &mut Merge,
+        refused: &HashMap<Key, String>,
+    ) -> Result<Option<(Merge, Addition)>> {
+        let Some(Open { index, history: Some(history), .. }) = self.open() else { return Ok(None) };
+        let doubt = self.context.lease.manifest().table(&self.name).doubt;
+        // No scan stands in for the records of a table without a key, so only the risk of a leak drops them.
+        let doubt = doubt.filter(|_| index.table.has_key() || index.table.has_column_list);
+        let sifting = Sifting {
+            context: &self.context,
+            history,
+            index,
+            thresholds: self.thresholds(merge.ceiling),
+            unreadable_until: doubt.map(|doubt| doubt.unreadable_until()),
+            refused,
+        };
+        let sifted = timeout(STEP_LIMIT, sifting.run(merge)).await.context("no answer").flatten();
+        sifted.with_context(|| format!("cannot look up versions in {}", history.table.target))
     }
 
     /// Records a merge that the sink has acknowledged.
-    pub fn apply(&mut self, merge: &Merge, slots: Slots, took_pending_deletes: bool) -> Result<()> {
+    pub fn apply(&mut self, merge: &Merge, slots: Slots, took_pending: bool) -> Result<()> {
         let open = self.open_mut()?;
         cpu::in_place(|| open.index.apply(merge, slots))?;
-        open.pending_deletes.take_if(|_| took_pending_deletes);
+        if took_pending {
+            open.pending.clear();
+        }
         if merge.counts.applied > 0 {
             self.freshness = Some(merge.newest.before(Version::at(self.context.clock.now())));
         }
-        if merge.changes_rows() {
-            self.note(Event::Succeeded);
-        }
+        Ok(())
+    }
+
+    /// The same, for its history.
+    pub fn note_addition(&mut self, addition: Addition) -> Result<()> {
+        let history = self.open_mut()?.history.as_mut().context("the table has no history")?;
+        history.note(addition);
+        let (newest, loaded_at) = (history.newest, history.loaded_at);
+        self.context.lease.change().note_history(&self.name, newest, loaded_at);
         Ok(())
     }
 
@@ -230,30 +340,41 @@ impl Table {
 
     /// Returns whether the sink has more to do.
     async fn keep_up(&mut self, pace: Pace) -> Result<bool> {
-        let context = self.context.clone();
+        let in_sink = self.in_sink();
         if let Access::Open(open) = &mut self.access {
-            open.has_overdue_erasure = context.sink.is_erasure_overdue(self.id);
+            open.has_overdue_erasure = in_sink.iter().any(|id| self.context.sink.is_erasure_overdue(*id));
         }
         let is_resting =
             |failure: &UpkeepFailure| failure.is_repeated && failure.at.elapsed() < REST_FROM_UPKEEP;
         if pace != Pace::Thorough && self.upkeep_failure.as_ref().is_some_and(is_resting) {
             return Ok(false);
         }
+        let mut is_busy = false;
+        for id in in_sink {
+            is_busy |= self.keep_up_in_sink(id, pace).await?;
+        }
+        Ok(is_busy)
+    }
+
+    /// For the table itself, or for its history.
+    async fn keep_up_in_sink(&mut self, id: TableId, pace: Pace) -> Result<bool> {
+        let context = self.context.clone();
         // A compaction would move the second rows, whose slots the index knows only until they are removed.
         while self.state == State::Sound && self.index().is_some_and(|index| index.doubles.is_empty()) {
-            let upkept = context.sink.upkeep(self.id, pace, &context.writer).await;
+            let upkept = context.sink.upkeep(id, pace, &context.writer).await;
+            if matches!(upkept, Upkept::Settled | Upkept::Moved(_)) {
+                self.upkeep_failure.take_if(|failure| failure.of == id);
+            }
             match upkept {
-                Upkept::Settled => self.upkeep_failure = None,
+                Upkept::Settled | Upkept::Resting => {}
                 Upkept::Busy => return Ok(true),
-                Upkept::Resting => {}
                 Upkept::Moved(moves) => {
-                    self.upkeep_failure = None;
                     self.follow(moves).await?;
                     continue;
                 }
-                Upkept::Failed(error) if Stop::of(&error).is_none() => self.note_upkeep_failure(&error),
+                Upkept::Failed(error) if Stop::of(&error).is_none() => self.note_upkeep_failure(id, &error),
                 Upkept::Failed(error) | Upkept::Stale(error) => {
-                    self.note_upkeep_failure(&error);
+                    self.note_upkeep_failure(id, &error);
                     self.close();
                     self.fail(Fault::of(&error))?;
                 }
@@ -263,9 +384,26 @@ impl Table {
         Ok(false)
     }
 
-    fn note_upkeep_failure(&mut self, error: &anyhow::Error) {
+    fn note_upkeep_failure(&mut self, of: TableId, error: &anyhow::Error) {
         let is_repeated = self.upkeep_failure.is_some();
         self.upkeep_failure =
-            Some(UpkeepFailure { fault: Fault::of(error), is_repeated, at: Instant::now() });
+            Some(UpkeepFailure { fault: Fault::of(error), is_repeated, of, at: Instant::now() });
     }
+}
+
+/// Returns how many of the stream's records it has dropped.
+fn drop_erased(changes: &mut Arc<Vec<Changes>>, erased: &HashMap<Key, Version>) -> u64 {
+    if erased.is_empty() {
+        return 0;
+    }
+    let mut dropped = 0;
+    for part in Arc::make_mut(changes).iter_mut().filter(|part| part.origin != Origin::Scan) {
+        let stays = |(key, version)| erased.get(key).is_none_or(|until| version > *until);
+        let stay: Vec<_> = part.keys.iter().zip(part.versions()).map(stays).collect();
+        if stay.contains(&false) {
+            *part = part.filter(&stay);
+            dropped += if part.origin == Origin::Stream { stay.len() - part.keys.len() } else { 0 };
+        }
+    }
+    dropped as u64
 }

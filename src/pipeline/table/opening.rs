@@ -1,6 +1,6 @@
 //! Opens one table in the background: claims it, rebuilds its index, and makes sure that it holds what we left in it.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -10,13 +10,14 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
+use super::history_opening::{HistoryOpener, OpenedHistory};
 use crate::{
     model::{Column, Digest, Fault, Key, Next, Stop, TableName, TableSchema, Version},
     pipeline::context::{Context, OPENINGS_AT_ONCE},
     platform::{Pulse, Turn, cpu},
     scan::Range,
     schema::classify,
-    sink::{Fit, Terms},
+    sink::{Claimed, Fit, Terms},
     state::TableIndex,
     store::{Shelf, ledger},
 };
@@ -40,18 +41,33 @@ pub struct Opened {
     pub pending_deletes: Vec<(Key, Version)>,
     /// It has tombstones from the future, which the index lacks. Only the loop may replace their files.
     pub is_poisoned: bool,
+    pub history: Option<OpenedHistory>,
+    /// As [`crate::store::TableState::erased`].
+    pub erased: HashMap<Key, Version>,
+    /// What erasing has left of the table itself.
+    pub still_held: Vec<String>,
+}
+
+/// Why the table is being opened, beyond that it was closed.
+#[derive(Clone, Copy)]
+pub struct Occasion {
+    /// It has failed, so its history may have lost files.
+    pub follows_failure: bool,
+    /// It has all of the stream, so it can be compared with its history.
+    pub is_for_alignment: bool,
 }
 
 impl Opening {
     pub fn start(
         context: Arc<Context>,
         schema: Arc<TableSchema>,
+        occasion: Occasion,
         shelf: Arc<Shelf>,
         ended: Arc<Notify>,
     ) -> Self {
         let (sender, outcome) = oneshot::channel();
         let pulse = Pulse::default();
-        let opener = Opener { context, schema, shelf, pulse: pulse.clone() };
+        let opener = Opener { context, schema, occasion, shelf, pulse: pulse.clone() };
         let task = tokio::spawn(async move {
             let outcome = tokio::select! {
                 biased;
@@ -85,6 +101,7 @@ impl Opening {
 struct Opener {
     context: Arc<Context>,
     schema: Arc<TableSchema>,
+    occasion: Occasion,
     shelf: Arc<Shelf>,
     pulse: Pulse,
 }
@@ -94,10 +111,18 @@ impl Opener {
         let Self { context, schema, .. } = self;
         let stored = context.lease.manifest().table(&schema.name).clone();
         if !stored.holds.is_empty() {
-            bail!(self.held(&stored.holds.join(". ")));
+            bail!(held(schema, &stored.holds.join(". ")));
         }
-        let mut terms =
-            Terms { adopts: stored.is_adopting, may_discard: context.config.can_mend(), ..Terms::default() };
+        let mut terms = Terms {
+            adopts: stored.is_adopting,
+            may_discard: context.config.can_mend(),
+            erased: stored.erasing.map(|erasing| erasing.keys).unwrap_or_default(),
+            ..Terms::default()
+        };
+        if !schema.has_key() {
+            context.lease.change().note_target(schema, true, false);
+            return self.load(terms).await;
+        }
         let fit = context.sink.check(schema, &context.writer.mirror, &terms).await?;
         self.pulse.beat();
         let exists = fit.is_some();
@@ -146,9 +171,11 @@ impl Opener {
     }
 
     async fn load(&self, terms: Terms) -> Result<Opened> {
-        let Self { context, schema, .. } = self;
-        let index = match self.claim(&terms).await {
-            Ok(index) => index,
+        let Self { context, schema, occasion, pulse, .. } = self;
+        let opener = HistoryOpener { context, table: schema, occasion: *occasion, pulse };
+        let mut history = opener.claim(&terms).await?;
+        let (index, claimed) = match self.claim(&terms).await {
+            Ok(claimed) => claimed,
             Err(error) if Stop::of(&error).is_some() => return Err(error),
             Err(error) => {
                 let lost = context.sink.lost_files(schema).await.unwrap_or_default();
@@ -167,12 +194,16 @@ impl Opener {
             .await?;
         }
         context.lease.change().note_opened(&schema.name, index.digest);
-        self.add_tombstones(index).await
-    }
-
-    fn held(&self, reason: &str) -> Fault {
-        let remedy = format!("To go ahead, run `dsql-mirror resume {}`.", self.schema.name.as_argument());
-        Fault { cause: Stop::Attention(reason.into()), next: Next::Hold, remedy: Some(remedy) }
+        let mut opened = self.add_tombstones(index).await?;
+        if let Some(history) = &mut history {
+            opener.align(history, &opened).await?;
+        }
+        let erased = context.lease.manifest().table(&schema.name).erased.clone();
+        if let Some(file) = erased {
+            opened.erased =
+                ledger::read(&context.lease.store, &file).await?.into_values().flatten().collect();
+        }
+        Ok(Opened { history, still_held: claimed.still_held, ..opened })
     }
 
     /// Whatever the sink is about to discard, a scan that brings it back is stored first.
@@ -184,7 +215,7 @@ impl Opener {
             let reason =
                 format!("{discards}. Following that discards data, and schema.on_change is \"pause\"");
             context.lease.change().hold(name, reason.clone());
-            bail!(self.held(&reason));
+            bail!(held(schema, &reason));
         }
         match (&context.database, &fit.possible_rename) {
             (Some(database), _) if fit.needs_scan => {
@@ -222,16 +253,19 @@ impl Opener {
         Ok(())
     }
 
-    async fn claim(&self, terms: &Terms) -> Result<TableIndex> {
+    async fn claim(&self, terms: &Terms) -> Result<(TableIndex, Claimed)> {
         let Self { context, schema, pulse, .. } = self;
         let mut index = TableIndex::new(schema.clone(), &context.budget, context.ceiling(Version::default()));
+        if !schema.has_key() {
+            return Ok((index, Claimed::default()));
+        }
         let mut load = |found| {
             pulse.beat();
             Ok(cpu::in_place(|| index.load_found(found))?)
         };
         let opened = context.sink.open(schema, terms, &context.writer, &mut load).await;
-        opened.with_context(|| format!("cannot open {}", schema.target))?;
-        Ok(index)
+        let claimed = opened.with_context(|| format!("cannot open {}", schema.target))?;
+        Ok((index, claimed))
     }
 
     async fn add_tombstones(&self, mut index: TableIndex) -> Result<Opened> {
@@ -250,7 +284,14 @@ impl Opener {
         }
         let pending_deletes = cpu::in_place(|| index.finish_loading())?;
         self.pulse.beat();
-        Ok(Opened { index, pending_deletes, is_poisoned })
+        Ok(Opened {
+            index,
+            pending_deletes,
+            is_poisoned,
+            history: None,
+            erased: HashMap::new(),
+            still_held: Vec::new(),
+        })
     }
 
     fn expects(&self, digest: Digest) -> bool {
@@ -275,6 +316,11 @@ impl Opener {
         context.lease.change().repair(&schema.name);
         context.lease.write().await
     }
+}
+
+pub fn held(table: &TableSchema, reason: &str) -> Fault {
+    let remedy = format!("To go ahead, run `dsql-mirror resume {}`.", table.name.as_argument());
+    Fault { cause: Stop::Attention(reason.into()), next: Next::Hold, remedy: Some(remedy) }
 }
 
 /// Mends what commit times in the future have left in a table that has just been opened.

@@ -99,6 +99,18 @@ impl Roster {
         self.tables.values_mut().filter(|table| names.contains(&table.name.to_string()))
     }
 
+    /// Each that is due for that, so that it is opened again.
+    pub fn close_for_alignment(&mut self) {
+        for table in self.tables.values_mut().filter(|table| table.is_alignment_due()) {
+            table.is_aligning = true;
+            table.close();
+        }
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Table> {
+        self.iter().find(|table| table.name.to_string() == name)
+    }
+
     pub fn newest(&self) -> Version {
         self.newest
     }
@@ -163,17 +175,21 @@ impl Roster {
         due.sort_by_key(|table| {
             if let State::Failing { rests_until, .. } = table.state { Some(rests_until) } else { None }
         });
-        let schemas: Vec<_> =
-            due.into_iter().filter_map(|table| table.schema().cloned()).take(room).collect();
-        for schema in schemas {
+        let due = due.into_iter().filter_map(|table| Some((table.schema()?.clone(), table.occasion())));
+        for (schema, occasion) in due.take(room).collect::<Vec<_>>() {
             let id = schema.id;
             let Context { lease, config, .. } = &*self.context;
             let shelf = self
                 .shelf
                 .get_or_insert_with(|| Shelf::new(lease.clone(), &config.limits.spill_folder).into());
-            let opening =
-                Opening::start(self.context.clone(), schema, shelf.clone(), self.opening_ended.clone());
-            self.get_mut(id).access = Access::Opening(opening);
+            let opening = Opening::start(
+                self.context.clone(),
+                schema,
+                occasion,
+                shelf.clone(),
+                self.opening_ended.clone(),
+            );
+            self.get_mut(id).begin_opening(opening);
         }
         self.shelf.take_if(|_| self.tables.values().all(|table| table.opening_silence().is_none()));
     }

@@ -35,6 +35,8 @@ pub struct Migration {
     pub steps: Vec<String>,
     /// Records up to this time may mean other things by their names, so a scan must stand in for them.
     pub doubted_until: Option<Version>,
+    /// There is a sign that they do. Otherwise the scan only fills in what they may lack.
+    pub is_ambiguous: bool,
     /// Why the table must wait for `resume`.
     pub holds: Vec<String>,
 }
@@ -83,7 +85,7 @@ pub fn follow(catalog: Arc<Catalog>, known: &Known, config: &Config, now: Versio
     };
     let tracer = Tracer { catalog: &catalog, known, config, now };
     for table in &catalog.tables {
-        if is_admitted(table) && !table.key.is_empty() {
+        if is_admitted(table) && can_be_mirrored(table, config) {
             add_wanted(&mut tables, &tracer, table);
             continue;
         }
@@ -99,6 +101,10 @@ pub fn follow(catalog: Arc<Catalog>, known: &Known, config: &Config, now: Versio
     Ok(tables)
 }
 
+fn can_be_mirrored(table: &SourceTable, config: &Config) -> bool {
+    !table.key.is_empty() || config.has_history(&table.name)
+}
+
 fn check_names(
     catalog: &Catalog,
     known: &Known,
@@ -111,15 +117,15 @@ fn check_names(
     if let Some(name) = config.tables.keys().map(ToString::to_string).find(was_never_a_table) {
         return Err(format!("table.{name:?}: the schema has no such table{}", hint(&name, &names)));
     }
-    for pattern in config.filter.unmatched(&names) {
-        tracing::warn!("tables.include: {pattern} matches no table{}", hint(pattern, &names));
+    for (setting, pattern) in config.filter.unmatched(&names) {
+        tracing::warn!("tables.{setting}: {pattern} matches no table{}", hint(pattern, &names));
     }
     let admitted: Vec<_> = catalog.tables.iter().filter(|table| is_admitted(table)).collect();
-    if admitted.iter().all(|table| table.key.is_empty()) && config.schema.is_some() {
+    if !admitted.iter().any(|table| can_be_mirrored(table, config)) && config.schema.is_some() {
         return Err(match (names.is_empty(), admitted.is_empty()) {
             (true, _) => "the schema has no CREATE TABLE statement".into(),
             (_, true) => "tables.include and tables.exclude leave no table to mirror".into(),
-            _ => "no table has a primary key, so there is nothing to mirror".into(),
+            _ => "no table has a primary key, so there is nothing to mirror; without one, a table can only have a history (tables.history)".into(),
         });
     }
     Ok(())
@@ -136,7 +142,8 @@ fn add_wanted(tables: &mut Tables, tracer: &Tracer, table: &SourceTable) {
         Err(_) => known.targets.contains_key(&name),
     };
     let is_firehose = matches!(config.sink, SinkConfig::Firehose(_));
-    if is_in_the_sink && !findings.ambiguities.is_empty() && config.database.is_none() && !is_firehose {
+    let is_ambiguous = !findings.ambiguities.is_empty();
+    if is_in_the_sink && is_ambiguous && config.database.is_none() && !is_firehose && !table.key.is_empty() {
         let reason =
             schema.map_or_else(|error| in_section(&name, &error), |schema| unmendable(&schema, &findings));
         tables.refused.insert(table.name.clone(), Refusal { reason, contender: None });
@@ -153,7 +160,6 @@ fn add_wanted(tables: &mut Tables, tracer: &Tracer, table: &SourceTable) {
     }
     tables.lineages.insert(name, lineage);
 
-    let is_ambiguous = !findings.ambiguities.is_empty();
     let scans = match is_firehose {
         true => is_ambiguous && is_in_the_sink && config.database.is_some(),
         false => (is_ambiguous || findings.wants_scan) && config.can_mend(),
@@ -166,6 +172,7 @@ fn add_wanted(tables: &mut Tables, tracer: &Tracer, table: &SourceTable) {
             table: table.name.clone(),
             steps: findings.steps,
             doubted_until,
+            is_ambiguous,
             holds,
         });
     }
@@ -237,6 +244,7 @@ fn add_departed(tables: &mut Tables, tracer: &Tracer) {
                 table,
                 steps: vec![step],
                 doubted_until: None,
+                is_ambiguous: false,
                 holds: Vec::new(),
             });
         }

@@ -83,6 +83,7 @@ impl Table {
         let published = self.publish(draft, operation, self.builder(), &expired).await;
         self.note_expiry(&expired, published.is_ok());
         published.inspect_err(|_| self.notes = former)?;
+        self.upkeep.trim_schedule.note_commit(merge, self.context.clock.now());
         Ok(Outcome::Applied(slots))
     }
 

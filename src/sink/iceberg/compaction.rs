@@ -8,19 +8,19 @@ use std::{
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use iceberg::spec::{DataFile, Operation};
+use iceberg::spec::{DataFile, Literal, Operation, PrimitiveLiteral};
 use roaring::RoaringBitmap;
 
 use super::{
     catalog::BEGAN_AT,
     deletes,
     inventory::{Data, FileId},
-    policy::{self, Candidate},
+    policy::{self, Candidate, Growth},
     read,
     table::{Failure, Table},
     write::{self, Destination, Partition},
 };
-use crate::{sink::Writer, state::Moves};
+use crate::{model::DAY_MICROS, sink::Writer, state::Moves};
 
 /// Commits wait while the index follows the rows that were moved, so few move at once.
 const MAX_ROWS: u64 = 2 << 20;
@@ -73,8 +73,16 @@ impl Table {
             });
         }
         let (mut jobs, mut rows) = (Vec::new(), 0);
-        for ((spec_id, values), candidates) in partitions {
-            let chosen = policy::to_compact(&candidates, is_behind, MAX_ROWS);
+        let today = self.context.clock.now().timestamp_micros().div_euclid(DAY_MICROS) as i32;
+        for ((spec_id, values), mut candidates) in partitions {
+            let growth = match values.fields() {
+                _ if !self.schema.is_history() => Growth::Changing,
+                [Some(Literal::Primitive(PrimitiveLiteral::Int(day)))] if *day < today => Growth::Ended,
+                _ => Growth::Appending,
+            };
+            // In the order of their rows, so that the row groups of a history keep narrow bounds.
+            candidates.sort_by_key(|file| self.inventory.data[&file.id].entry.sequence);
+            let chosen = policy::to_compact(&candidates, growth, is_behind, MAX_ROWS);
             let files = chosen.iter().map(|file| (file.id, self.inventory.data[&file.id].clone())).collect();
             let inputs = Inputs { partition: Partition { spec_id, values: values.clone() }, files };
             let fits = rows + inputs.rows() <= MAX_ROWS || jobs.is_empty();
@@ -124,6 +132,9 @@ impl Table {
             // The table is opened again. Its new claim rules out a late landing, before a sweep takes the
             // outputs for garbage.
             Err(failure) => return Err(Failure::Stale(failure.into_error())),
+        }
+        if self.schema.is_history() {
+            return Ok(None);
         }
         // Reading the keys back costs less than the memory to keep them would.
         let moved = added.into_iter().filter_map(|id| Some((id, self.inventory.data.get(&id)?.clone())));

@@ -109,6 +109,9 @@ fn reshaped(table: &TableSchema, metadata: &TableMetadata, plan: &Reshaping) -> 
     let current = metadata.current_schema();
     let mut fields: Vec<NestedField> =
         current.as_struct().fields().iter().map(|field| (**field).clone()).collect();
+    for (at, name) in &plan.set_aside {
+        fields[*at].name.clone_from(name);
+    }
     let own =
         own_columns().map(|(name, kind)| (name, kind, fields.iter().position(|field| field.name == name)));
     let columns = table

@@ -28,7 +28,7 @@ impl Table {
         self.loaded.history.clone().filter(|_| self.cleans_up()).unwrap_or_default()
     }
 
-    fn superseded_for(&self, span: Duration) -> Vec<i64> {
+    pub fn superseded_for(&self, span: Duration) -> Vec<i64> {
         self.history().superseded_before((self.context.clock.now() - span).timestamp_millis())
     }
 
@@ -63,29 +63,29 @@ impl Table {
         !self.superseded_for(keep + patience + Duration::from_secs(1)).is_empty()
     }
 
-    pub async fn expire(&mut self) -> Result<()> {
-        let expired = self.superseded_for(self.context.config.keep_snapshots);
+    pub async fn expire(&mut self, expired: &[i64]) -> Result<()> {
         let loaded =
-            self.context.catalog.swap(&self.name, &self.loaded, self.builder().build()?, &expired).await?;
+            self.context.catalog.swap(&self.name, &self.loaded, self.builder().build()?, expired).await?;
         ensure!(
             loaded.metadata.current_snapshot_id() == self.loaded.metadata.current_snapshot_id(),
             "the table moved"
         );
         self.loaded = loaded;
-        ensure!(self.note_expiry(&expired, true), KeepsSnapshots);
+        ensure!(self.note_expiry(expired, true), KeepsSnapshots);
         Ok(())
     }
 }
 
 /// Removes unreachable files that were written for the oldest snapshot or before it. No commit that could name
-/// one can still succeed, because the table has moved on from what it was planned on.
+/// one can still succeed, because the table has moved on from what it was planned on. Returns how many data files
+/// of other writers it has not reached.
 pub async fn sweep(
     files: &Files,
     metadata: &TableMetadata,
     history: &History,
     current: Inventory,
     names: Names,
-) -> Result<()> {
+) -> Result<usize> {
     let guarding = history.guarding_lists.iter().map(String::as_str);
     let mut reached: HashSet<String> =
         current.locations().chain(guarding.clone()).map(|location| file_name(location).into()).collect();
@@ -100,8 +100,13 @@ pub async fn sweep(
         reached.extend(manifest.entries.iter().map(|entry| file_name(entry.file.file_path()).to_owned()));
     }
     let names = Names { sequence: history.oldest_sequence + 1, ..names };
-    let mut garbage = files.list(metadata.location()).await?;
-    garbage.retain(|file| names.is_earlier(file) && !reached.contains(file_name(file)));
-    tracing::debug!(files = garbage.len(), "removing unreferenced files");
-    files.delete(garbage).await
+    let mut unreached = files.list(metadata.location()).await?;
+    unreached.retain(|file| !reached.contains(file_name(file)));
+    let is_anothers = |file: &&String| file.ends_with(".parquet") && !file_name(file).starts_with("m-");
+    let of_others = unreached.iter().filter(is_anothers).count();
+    unreached.retain(|file| names.is_earlier(file));
+    tracing::debug!(files = unreached.len(), "removing unreferenced files");
+    files.delete(unreached).await?;
+    files.remove_unfinished(&names)?;
+    Ok(of_others)
 }

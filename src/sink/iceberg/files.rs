@@ -99,6 +99,15 @@ impl Files {
         files.try_collect().await.with_context(|| format!("cannot list {folder}"))
     }
 
+    /// Those that an earlier commit was writing to a local disk when it was killed.
+    pub fn remove_unfinished(&self, names: &Names) -> Result<()> {
+        for folder in ["data", "metadata"].iter().filter(|_| self.bucket.is_none()) {
+            let folder = format!("/{}/{folder}", self.path(&names.table_location)?);
+            objects::remove_unfinished(folder.as_ref(), |name| names.is_earlier(name))?;
+        }
+        Ok(())
+    }
+
     pub async fn delete(&self, locations: Vec<String>) -> Result<()> {
         let paths = locations.iter().map(|location| self.path(location)).collect::<Result<Vec<_>>>()?;
         let outcomes: Vec<_> = self.store.delete_stream(stream::iter(paths).map(Ok).boxed()).collect().await;

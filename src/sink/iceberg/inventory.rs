@@ -146,6 +146,10 @@ impl Inventory {
         Ok(Self { manifests, ..inventory })
     }
 
+    pub fn live_rows(&self) -> u64 {
+        self.data.values().map(|data| data.live_rows()).sum()
+    }
+
     /// Of its manifests, data files and delete files.
     pub fn locations(&self) -> impl Iterator<Item = &str> {
         self.manifests.iter().flat_map(|manifest| {

@@ -7,12 +7,11 @@ use anyhow::{Context, Result};
 use arrow_array::{BooleanArray, RecordBatch};
 use arrow_schema::Schema;
 use arrow_select::zip::zip;
-use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    read::{self, Live, Wanted},
+    read::{Live, Wanted},
     snapshot::Draft,
-    write::{self, Destination, Partition},
+    write::Destination,
 };
 
 /// `merged` are field ids: the second takes the value of the first wherever it has none.
@@ -33,7 +32,7 @@ pub async fn rewrite(
         ids.push(*from);
         fields.push(Arc::new(all.arrow.field(into).clone().with_nullable(true)));
     }
-    let wanted = Wanted { ids, arrow: Arc::new(Schema::new(fields)) };
+    let wanted = Wanted::new(ids, Arc::new(Schema::new(fields)));
     let join = move |live: Live| {
         let mut columns = live.rows.columns().to_vec();
         for &(from, into) in &places {
@@ -44,14 +43,8 @@ pub async fn rewrite(
         columns.truncate(all.ids.len());
         Ok(RecordBatch::try_new(all.arrow.clone(), columns)?)
     };
-    for (id, data) in std::mem::take(&mut draft.inventory.data) {
-        let partition =
-            Partition { spec_id: data.entry.spec_id, values: data.entry.file.partition().clone() };
-        let groups = read::live_rows(to.files.clone(), vec![(id, data)], wanted.clone(), join.clone());
-        let batches = groups.try_buffered(2).map_ok(|group| stream::iter(group).map(Ok)).try_flatten();
-        if let Some(file) = write::data_file(to, &partition, batches).await? {
-            draft.add(file, partition.spec_id);
-        }
+    for (id, data) in draft.inventory.data.clone() {
+        draft.rewrite(to, id, data, wanted.clone(), join.clone()).await?;
         beat()?;
     }
     Ok(())

@@ -7,7 +7,7 @@ use arrow_array::{RecordBatch, new_null_array};
 use arrow_schema::SchemaRef;
 use iceberg::{
     arrow::{arrow_type_to_type, schema_to_arrow_schema},
-    spec::{NestedField, PrimitiveType, Schema, Type},
+    spec::{NestedField, PartitionSpec, PrimitiveType, Schema, Type},
 };
 
 use super::{
@@ -28,6 +28,8 @@ pub struct Layout {
     pub key: Wanted,
     /// For each field, its column in a batch of changes.
     sources: Vec<Option<usize>>,
+    /// The field of a history that has one value in each commit.
+    load_time: Option<i32>,
 }
 
 impl Layout {
@@ -37,12 +39,13 @@ impl Layout {
         let key: Vec<_> = table.key.iter().copied().chain([table.version_at()]).collect();
         Ok(Self {
             schema: schema.clone(),
+            load_time: table.is_history().then(|| ours.ids[table.loaded_at()]),
             sources: ids.iter().map(|id| ours.ids.iter().position(|ours| ours == id)).collect(),
-            all: Wanted { ids, arrow: Arc::new(schema_to_arrow_schema(schema)?) },
-            key: Wanted {
-                ids: key.iter().map(|&at| ours.ids[at]).collect(),
-                arrow: read::with_text_views(&ours.arrow.project(&key)?),
-            },
+            all: Wanted::new(ids, Arc::new(schema_to_arrow_schema(schema)?)),
+            key: Wanted::new(
+                key.iter().map(|&at| ours.ids[at]).collect(),
+                read::with_text_views(&ours.arrow.project(&key)?),
+            ),
         })
     }
 
@@ -59,12 +62,17 @@ impl Layout {
                     .find_map(|alias| id(&alias.to_lowercase()))
             })
         });
-        let ids = columns.chain([id(VERSION_COLUMN), id(RESCUED_COLUMN)]).map(|id| id.unwrap_or(-1));
-        Wanted { ids: ids.collect(), arrow: table.arrow() }
+        let ids =
+            columns.chain([id(VERSION_COLUMN), id(RESCUED_COLUMN)]).map(|id| id.unwrap_or(read::NO_FIELD));
+        Wanted::new(ids.collect(), table.arrow())
     }
 
     pub fn arrow(&self) -> &SchemaRef {
         &self.all.arrow
+    }
+
+    pub fn partitions_by_load_time(&self, spec: &PartitionSpec) -> bool {
+        spec.fields().iter().all(|field| Some(field.source_id) == self.load_time)
     }
 
     /// From a batch for a data file to its key columns and version.
@@ -91,17 +99,18 @@ pub fn own_columns() -> [(&'static str, Type); 2] {
     [(VERSION_COLUMN, PrimitiveType::Long.into()), (RESCUED_COLUMN, PrimitiveType::String.into())]
 }
 
-/// Identifier fields cannot be floats.
+/// Identifier fields cannot be floats, and a key does not identify a row of a history.
 pub fn can_identify(table: &TableSchema) -> bool {
-    table.key_columns().all(|column| !matches!(column.kind, Kind::Float | Kind::Double))
+    !table.is_history()
+        && table.key_columns().all(|column| !matches!(column.kind, Kind::Float | Kind::Double))
 }
 
 fn new_schema(table: &TableSchema) -> Result<Schema> {
     let columns =
         table.columns.iter().map(|column| (&*column.sink_name, iceberg_type(column))).chain(own_columns());
-    let fields = columns
-        .enumerate()
-        .map(|(at, (name, kind))| NestedField::new(at as i32 + 1, name, kind, table.key.contains(&at)));
+    let fields = columns.enumerate().map(|(at, (name, kind))| {
+        NestedField::new(at as i32 + 1, name, kind, table.key.contains(&at) && !table.is_history())
+    });
     let identifiers = table.key.iter().filter(|_| can_identify(table)).map(|&at| at as i32 + 1);
     Ok(Schema::builder().with_fields(fields.map(Arc::new)).with_identifier_field_ids(identifiers).build()?)
 }

@@ -7,9 +7,11 @@ mod catalog;
 mod commit;
 mod compaction;
 mod deletes;
+mod erasure;
 mod evolution;
 mod expiry;
 mod files;
+mod history;
 mod inventory;
 mod joining;
 mod layout;
@@ -19,6 +21,7 @@ mod partition;
 mod policy;
 mod read;
 mod rehearsal;
+mod select;
 mod snapshot;
 mod spec;
 mod statistics;
@@ -29,30 +32,27 @@ mod write;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context as _, Result, anyhow};
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use carrying::Allowance;
 use catalog::{Catalog, Loaded};
 use files::Files;
-use futures::{
-    StreamExt, TryStreamExt,
-    stream::{self, BoxStream},
-};
+use futures::{StreamExt, TryStreamExt, stream};
 use inventory::Inventory;
-use layout::Layout;
+use select::Search;
 use table::Table;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
-    Abilities, Cuts, Fit, Outcome, Pace, Reader, STEP_LIMIT, Sink, Terms, Upkept, Writer, commit_limit,
-    open_tables::OpenTables,
+    Abilities, Claimed, Cuts, Fit, Outcome, Pace, Reader, RowStream, STEP_LIMIT, Selection, Sink, Terms,
+    Upkept, Writer, commit_limit, open_tables::OpenTables,
 };
 use crate::{
     config::{CatalogConfig, IcebergConfig, Limits},
     model::{Clock, TableId, TableName, TableSchema, Version},
     platform::{Gate, aws::Aws},
-    state::{Found, Merge},
+    state::{Budget, Found, Merge},
 };
 
 pub use expiry::KeepsSnapshots;
@@ -84,6 +84,8 @@ struct Context {
     background: Gate,
     /// In snapshots, for the tables that upkeep is expiring some of.
     expiring: Gate,
+    /// Memory for the keys of a history that is being trimmed.
+    trimming: Arc<Budget>,
 }
 
 impl Context {
@@ -105,6 +107,7 @@ impl Iceberg {
             carried_bytes: limits.batch_bytes() * 2 / 3,
             writing: Gate::new(3 * limits.row_group_bytes()),
             expiring: Gate::new(upkeep::SNAPSHOTS_AT_ONCE),
+            trimming: Budget::new(limits.row_group_bytes(), limits.spill_folder.clone()),
             background: Gate::new(upkeep::BACKGROUND_PLACES),
         };
         Ok(Self { context: Arc::new(context), tables: OpenTables::default() })
@@ -177,10 +180,17 @@ impl Sink for Iceberg {
         terms: &Terms,
         writer: &Writer,
         found: &mut (dyn FnMut(Found) -> Result<()> + Send),
-    ) -> Result<()> {
+    ) -> Result<Claimed> {
         self.close(table.id);
-        self.tables.put(table.id, Table::open(self.context.clone(), table, terms, writer, found).await?);
-        Ok(())
+        let (open, claimed) = Table::open(self.context.clone(), table, terms, writer, found).await?;
+        self.tables.put(table.id, open);
+        Ok(claimed)
+    }
+
+    async fn recall(&self, history: &Arc<TableSchema>, selection: &Selection) -> Result<Vec<RecordBatch>> {
+        let rows = self.tables.look_at(history.id, |table| table.search(selection).rows(table.files.clone()));
+        let rows = rows.context("the table must be opened again")?;
+        rows.try_filter(|batch| std::future::ready(batch.num_rows() > 0)).try_collect().await
     }
 
     async fn lost_files(&self, table: &TableSchema) -> Result<BTreeSet<String>> {
@@ -231,23 +241,11 @@ impl Sink for Iceberg {
 
 #[async_trait]
 impl Reader for Context {
-    async fn rows(
-        &self,
-        table: &Arc<TableSchema>,
-    ) -> Result<Option<BoxStream<'static, Result<RecordBatch>>>> {
+    async fn select(&self, table: &Arc<TableSchema>, selection: &Selection) -> Result<Option<RowStream>> {
         let Some(loaded) = self.catalog.load(&table.target).await? else { return Ok(None) };
         let files = Files::of(&loaded, &self.aws).await?;
         let inventory =
             Inventory::load(&files, &loaded.metadata, &Inventory::default(), &BTreeSet::new()).await?;
-        let wanted = Layout::readable(table, loaded.metadata.current_schema());
-        let groups =
-            read::live_rows(files, inventory.data.into_iter().collect(), wanted, |live| Ok(live.rows));
-        Ok(Some(
-            groups
-                .try_buffered(read::groups_at_once())
-                .map_ok(|batches| stream::iter(batches).map(Ok))
-                .try_flatten()
-                .boxed(),
-        ))
+        Ok(Some(Search::new(table, loaded.metadata.current_schema(), &inventory, selection).rows(files)))
     }
 }

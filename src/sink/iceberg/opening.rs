@@ -21,19 +21,19 @@ use super::{
     upkeep::Upkeep,
 };
 use crate::{
-    model::{TableSchema, Version},
-    sink::{Terms, Writer},
+    model::{TableSchema, Time, Version},
+    sink::{Claimed, Terms, Writer},
     state::Found,
 };
 
 impl Table {
     pub async fn open(
         context: Arc<Context>,
-        schema: &TableSchema,
+        schema: &Arc<TableSchema>,
         terms: &Terms,
         writer: &Writer,
         found: &mut (dyn FnMut(Found) -> Result<()> + Send),
-    ) -> Result<Self> {
+    ) -> Result<(Self, Claimed)> {
         let loaded = load_or_create(&context, schema, writer).await?;
         let files = Files::of(&loaded, &context.aws).await?;
         let inventory =
@@ -42,6 +42,7 @@ impl Table {
         let mut table = Self {
             context,
             name: schema.target.clone(),
+            schema: schema.clone(),
             notes: last_notes(&loaded, Version::ceiling(writer.clock.now())),
             load_at: renewal_time(&loaded, writer.clock.now()),
             loaded,
@@ -76,16 +77,25 @@ impl Table {
             let to = table.destination(draft.names.clone());
             joining::rewrite(&mut draft, &to, &merged, || found(Found::Rows(Vec::new()))).await?;
         }
-        found(Found::Count(draft.inventory.data.values().map(|data| data.live_rows() as usize).sum()))?;
-        let all = draft.inventory.data.clone().into_iter().collect();
-        let mut groups = table.keys_of(all, writer.seed, read::groups_at_once());
-        while let Some(group) = groups.try_next().await? {
-            found(Found::Rows(group))?;
+        let mut claimed = Claimed::default();
+        if !terms.erased.is_empty() {
+            let beat = || found(Found::Rows(Vec::new()));
+            claimed.erased_versions =
+                table.rewrite_without(&mut draft, &terms.erased, writer.seed, beat).await?;
+        }
+        if !schema.is_history() {
+            found(Found::Count(draft.inventory.live_rows() as usize))?;
+            let all = draft.inventory.data.clone().into_iter().collect();
+            let mut groups = table.keys_of(all, writer.seed, read::groups_at_once());
+            while let Some(group) = groups.try_next().await? {
+                found(Found::Rows(group))?;
+            }
         }
 
         // The claim: a new snapshot, on which no earlier writer's commit was planned. It comes last, so that
         // an attempt that fails leaves none, and it succeeds only on the snapshot that was read.
-        let keeps_files = terms.without.is_empty() && !fit.empties && merged.is_empty();
+        let keeps_files =
+            terms.without.is_empty() && !fit.empties && merged.is_empty() && terms.erased.is_empty();
         let operation = if keeps_files { Operation::Append } else { Operation::Overwrite };
         draft.now = table.context.clock.now();
         if let Err(error) = writer.lease.confirm().await {
@@ -93,7 +103,15 @@ impl Table {
         }
         table.publish(draft, operation, builder, &[]).await.map_err(Failure::into_error)?;
         table.layout = Arc::new(Layout::new(schema, table.loaded.metadata.current_schema())?);
-        Ok(table)
+        if !terms.erased.is_empty() {
+            claimed.still_held = table.drop_the_past(writer).await?;
+        }
+        if schema.is_history() {
+            claimed.newest = table.highest(schema.version_at()).await?.map(Version);
+            claimed.loaded_at =
+                table.highest(schema.loaded_at()).await?.and_then(Time::from_timestamp_micros);
+        }
+        Ok((table, claimed))
     }
 }
 

@@ -9,6 +9,8 @@ const FAN_IN_WHILE_BEHIND: u64 = 64;
 const TINY_BYTES: u64 = 256 << 10;
 /// A file this large is left alone unless many of its rows are deleted.
 const FULL_BYTES: u64 = 32 << 20;
+/// Rewriting a history frees nothing, and each file that grows covers a longer time.
+const FULL_HISTORY_BYTES: u64 = 8 << 20;
 const OUTPUT_BYTES: u64 = 256 << 20;
 const MAX_INPUTS: usize = 256;
 const MAX_CARRIED_FILES: usize = 16;
@@ -65,9 +67,24 @@ impl<Id> Candidate<Id> {
     }
 }
 
+/// What will happen to a partition.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Growth {
+    Changing,
+    /// Today's of a history.
+    Appending,
+    /// An earlier day's, whose small files would wait for others for ever.
+    Ended,
+}
+
 /// Which of one partition's files to rewrite as one. While the mirror is behind, rows are
 /// likely to be replaced again soon, and catching up matters more than readers' speed.
-pub fn to_compact<Id: Copy>(files: &[Candidate<Id>], is_behind: bool, max_rows: u64) -> Vec<Candidate<Id>> {
+pub fn to_compact<Id: Copy>(
+    files: &[Candidate<Id>],
+    growth: Growth,
+    is_behind: bool,
+    max_rows: u64,
+) -> Vec<Candidate<Id>> {
     let tolerated_percent = if is_behind { 90 } else { 20 };
     let is_worn = |file: &Candidate<Id>| {
         let deleted = file.rows - file.live_rows;
@@ -75,17 +92,17 @@ pub fn to_compact<Id: Copy>(files: &[Candidate<Id>], is_behind: bool, max_rows: 
     };
     let (mut chosen, sound): (Vec<_>, Vec<_>) = files.iter().copied().partition(is_worn);
     let mut tiers: BTreeMap<u32, Vec<_>> = BTreeMap::new();
-    for file in
-        sound.into_iter().filter(|file| file.live_bytes() < FULL_BYTES && file.live_rows * 2 <= max_rows)
-    {
-        tiers.entry((file.live_bytes() * FAN_IN / TINY_BYTES).max(1).ilog(FAN_IN)).or_default().push(file);
+    let full = if growth == Growth::Changing { FULL_BYTES } else { FULL_HISTORY_BYTES };
+    for file in sound.into_iter().filter(|file| file.live_bytes() < full && file.live_rows * 2 <= max_rows) {
+        let tier = (file.live_bytes() * FAN_IN / TINY_BYTES).max(1).ilog(FAN_IN);
+        tiers.entry(if growth == Growth::Ended { 0 } else { tier }).or_default().push(file);
     }
-    chosen.extend(
-        tiers
-            .into_values()
-            .filter(|tier| tier.len() as u64 >= if is_behind { FAN_IN_WHILE_BEHIND } else { FAN_IN })
-            .flatten(),
-    );
+    let fan_in = match growth {
+        _ if is_behind => FAN_IN_WHILE_BEHIND,
+        Growth::Ended => 2,
+        Growth::Changing | Growth::Appending => FAN_IN,
+    };
+    chosen.extend(tiers.into_values().filter(|tier| tier.len() as u64 >= fan_in).flatten());
     let (mut rows, mut bytes) = (0, 0);
     let fitting = chosen.iter().take_while(|file| {
         (rows, bytes) = (rows + file.live_rows, bytes + file.live_bytes());
@@ -110,7 +127,7 @@ mod tests {
     }
 
     fn ids(files: &[Candidate<u32>], is_behind: bool) -> Vec<u32> {
-        to_compact(files, is_behind, 1 << 20).iter().map(|file| file.id).collect()
+        to_compact(files, Growth::Changing, is_behind, 1 << 20).iter().map(|file| file.id).collect()
     }
 
     #[test]

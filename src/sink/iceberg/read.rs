@@ -26,9 +26,12 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     files::Files,
     inventory::{Data, FileId, READS_AT_ONCE},
+    select::Demands,
 };
 use crate::platform::cpu;
 
+/// It is read as nulls.
+pub const NO_FIELD: i32 = -1;
 const BATCH_ROWS: usize = 8192;
 /// Fetched with a file's footer.
 const TAIL_BYTES: u64 = 64 << 10;
@@ -38,6 +41,14 @@ const TAIL_BYTES: u64 = 64 << 10;
 pub struct Wanted {
     pub ids: Vec<i32>,
     pub arrow: SchemaRef,
+    /// A row group that cannot meet them is passed over.
+    pub demands: Arc<Demands>,
+}
+
+impl Wanted {
+    pub fn new(ids: Vec<i32>, arrow: SchemaRef) -> Self {
+        Self { ids, arrow, demands: Arc::default() }
+    }
 }
 
 /// Some rows of a data file that are not deleted.
@@ -132,7 +143,8 @@ impl Group {
                 (source.clone(), metadata.clone(), data.clone(), wanted.clone());
             Self { source, metadata, number, first_row, file, data, wanted }
         });
-        Ok(groups.collect())
+        let row_groups = metadata.metadata().row_groups();
+        Ok(groups.filter(|group| wanted.demands.admit_group(&row_groups[group.number])).collect())
     }
 
     async fn read<T: Send + 'static>(

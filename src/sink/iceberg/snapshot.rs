@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use arrow_array::RecordBatch;
 use bytes::Bytes;
 use futures::{
     StreamExt, TryStreamExt,
@@ -26,7 +27,8 @@ use super::{
     files::{Files, Names},
     inventory::{Data, Entry, FileId, Inventory, Manifest},
     policy,
-    write::Partition,
+    read::{self, Live, Wanted},
+    write::{self, Destination, Partition},
 };
 use crate::{model::Time, platform::cpu};
 
@@ -40,6 +42,8 @@ pub struct Draft {
     pub now: Time,
     /// Entries of the summary that later snapshots do not carry on.
     pub remarks: HashMap<String, String>,
+    /// No manifest of its parent is used again.
+    pub renews_manifests: bool,
     files: Files,
     base: Arc<TableMetadata>,
 }
@@ -65,6 +69,7 @@ impl Draft {
             inventory,
             now,
             remarks: HashMap::new(),
+            renews_manifests: false,
             files,
             base,
         }
@@ -77,6 +82,27 @@ impl Draft {
 
     pub fn add(&mut self, file: DataFile, spec_id: i32) -> FileId {
         self.inventory.add(Data::new(self.entry(file, spec_id)))
+    }
+
+    /// Replaces a data file with what `each` makes of its live rows.
+    pub async fn rewrite(
+        &mut self,
+        to: &Destination,
+        id: FileId,
+        data: Arc<Data>,
+        wanted: Wanted,
+        each: impl Fn(Live) -> Result<RecordBatch> + Clone + Send + Sync + 'static,
+    ) -> Result<()> {
+        let partition =
+            Partition { spec_id: data.entry.spec_id, values: data.entry.file.partition().clone() };
+        let groups = read::live_rows(to.files.clone(), vec![(id, data)], wanted, each);
+        let batches = groups.try_buffered(2).map_ok(|group| stream::iter(group).map(Ok)).try_flatten();
+        let file = write::data_file(to, &partition, batches).await?;
+        self.inventory.data.remove(&id);
+        if let Some(file) = file {
+            self.add(file, partition.spec_id);
+        }
+        Ok(())
     }
 
     /// Writes the delete files for these rows, and returns each data file as it will be. One with
@@ -153,7 +179,7 @@ impl Draft {
         let (mut kept, mut writes, mut removed) = (Vec::new(), Vec::new(), Vec::new());
         for (key, Group { added, manifests }) in groups {
             let (mut intact, mut rewritten): (Vec<_>, Vec<_>) =
-                manifests.into_iter().partition(|m| m.entries.iter().all(is_live));
+                manifests.into_iter().partition(|m| !self.renews_manifests && m.entries.iter().all(is_live));
             intact.sort_by_key(|manifest| std::cmp::Reverse(manifest.entries.len()));
             if !added.is_empty() || !rewritten.is_empty() {
                 let sizes: Vec<_> = intact.iter().map(|manifest| manifest.entries.len()).collect();

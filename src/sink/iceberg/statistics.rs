@@ -41,7 +41,7 @@ pub fn fill(file: &mut DataFileBuilder, schema: &Schema, footer: &ParquetMetaDat
 }
 
 /// Parquet shortens long text to bounds that still hold, which is all that Iceberg asks.
-fn bounds(statistics: &Statistics, kind: &PrimitiveType) -> Option<(Datum, Datum)> {
+pub fn bounds(statistics: &Statistics, kind: &PrimitiveType) -> Option<(Datum, Datum)> {
     let datum = |bytes: &[u8]| {
         // Parquet keeps a small decimal as a little-endian integer; Iceberg's are big-endian.
         let is_reversed = matches!(

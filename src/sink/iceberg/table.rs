@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use arrow_array::{RecordBatch, cast::AsArray, types::Int64Type};
 use futures::{TryStreamExt, stream::BoxStream};
 use iceberg::spec::{MAIN_BRANCH, Operation, TableMetadata, TableMetadataBuilder};
@@ -21,13 +21,14 @@ use super::{
     inventory::{Data, FileId, Inventory},
     layout::Layout,
     read::{self, Live},
+    select::Search,
     snapshot::Draft,
     upkeep::Upkeep,
     write::Destination,
 };
 use crate::{
-    model::{KeySeed, TableName, Time, Version},
-    sink::Writer,
+    model::{KeySeed, TableName, TableSchema, Time, Version},
+    sink::{Selection, Writer},
     state::{Entry, LiveRows, Moves, Slot, Vacated},
 };
 
@@ -37,6 +38,7 @@ const RENEW_WITHIN: Duration = Duration::from_secs(300);
 pub struct Table {
     pub context: Arc<Context>,
     pub name: TableName,
+    pub schema: Arc<TableSchema>,
     pub loaded: Loaded,
     /// When the catalog last showed it, in reply to a load or a commit.
     pub seen_at: Instant,
@@ -90,13 +92,17 @@ impl Table {
         Box::pin(groups.try_buffered(groups_at_once))
     }
 
+    pub fn search(&self, selection: &Selection) -> Search {
+        Search::new(&self.schema, &self.layout.schema, &self.inventory, selection)
+    }
+
     pub fn is_load_due(&self, writer: &Writer) -> bool {
         self.load_at.is_some_and(|at| at <= Instant::now())
             || evolution::owner(&self.loaded) != Some(&writer.mirror)
     }
 
     /// Fetches the history only if we need it and it may have changed.
-    async fn load(&self) -> Result<Option<Loaded>> {
+    pub async fn load(&self) -> Result<Option<Loaded>> {
         let catalog = &self.context.catalog;
         let Some(loaded) = catalog.load(&self.name).await? else { return Ok(None) };
         if loaded.history.is_some() || !self.context.cleans_up(&loaded) {
@@ -126,7 +132,7 @@ impl Table {
             let inventory =
                 Inventory::load(&self.files, &loaded.metadata, &self.inventory, &BTreeSet::new()).await;
             let inventory = inventory.map_err(Failure::Stale)?;
-            moves = Some(self.moves_to(&inventory, writer.seed).map_err(Failure::Stale)?);
+            moves = self.moves_to(&inventory, writer.seed).map_err(Failure::Stale)?;
             tracing::info!(table = %self.name, "following another writer's commit");
             self.inventory = inventory;
         }
@@ -136,13 +142,19 @@ impl Table {
         Ok(moves)
     }
 
-    fn moves_to(&self, next: &Inventory, seed: KeySeed) -> Result<Moves> {
+    fn moves_to(&self, next: &Inventory, seed: KeySeed) -> Result<Option<Moves>> {
+        const CHANGED: &str = "a commit that this worker did not expect has changed the table";
+        if self.schema.is_history() {
+            // No index knows where its rows are.
+            ensure!(next.live_rows() == self.inventory.live_rows(), CHANGED);
+            return Ok(None);
+        }
         let mut removed = BTreeSet::new();
         let mut rows = 0;
         for (id, data) in &self.inventory.data {
             match next.data.get(id) {
                 Some(now) if now.deleted == data.deleted => {}
-                Some(_) => bail!("a commit that this worker did not expect has changed the table"),
+                Some(_) => bail!(CHANGED),
                 None => {
                     removed.insert(*id);
                     rows += data.live_rows();
@@ -151,7 +163,10 @@ impl Table {
         }
         let added = next.data.clone().into_iter().filter(|(id, _)| !self.inventory.data.contains_key(id));
         let includes = Box::new(move |slot| removed.contains(&FileId::of(slot).0));
-        Ok(Moves { rows: self.keys_of(added.collect(), seed, 2), vacated: Some(Vacated { rows, includes }) })
+        Ok(Some(Moves {
+            rows: self.keys_of(added.collect(), seed, 2),
+            vacated: Some(Vacated { rows, includes }),
+        }))
     }
 
     pub fn names(&self, writer: &Writer) -> Names {

@@ -9,11 +9,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     compaction::{Inputs, Rewritten, rewrite},
-    deletes, expiry, losses,
+    deletes, expiry,
+    history::Positions,
+    losses,
     table::{Failure, Table},
 };
 use crate::{
-    sink::{Pace, Upkept, Writer},
+    sink::{Pace, Upkept, Writer, trim_schedule::TrimSchedule},
     state::Moves,
 };
 
@@ -45,6 +47,9 @@ pub struct Upkeep {
     compaction: Option<Compaction>,
     /// The pace for which the table, as it is now, was found to need no compaction, and when.
     settled: Option<(Pace, Instant)>,
+    /// It finds rows by their places, so it never runs beside a compaction.
+    trim: Option<AbortOnDropHandle<Result<Positions>>>,
+    pub trim_schedule: TrimSchedule,
     sweep: Option<AbortOnDropHandle<Result<()>>>,
     /// Snapshots expired since the last sweep, and when the first of them was.
     pub unswept: Option<(usize, Instant)>,
@@ -70,6 +75,8 @@ impl Default for Upkeep {
         Self {
             compaction: None,
             settled: None,
+            trim: None,
+            trim_schedule: TrimSchedule::default(),
             sweep: None,
             unswept: None,
             expires_alone: false,
@@ -85,6 +92,9 @@ impl Default for Upkeep {
 impl Upkeep {
     pub fn abandon_compaction(&mut self) {
         self.compaction = None;
+        if self.trim.take().is_some() {
+            self.trim_schedule = TrimSchedule::default();
+        }
         self.settled = None;
     }
 
@@ -95,7 +105,7 @@ impl Upkeep {
 
 impl Table {
     pub fn is_busy(&self) -> bool {
-        self.upkeep.compaction.is_some() || self.upkeep.sweep.is_some()
+        self.upkeep.compaction.is_some() || self.upkeep.trim.is_some() || self.upkeep.sweep.is_some()
     }
 
     /// `tables` is how many are open.
@@ -162,12 +172,16 @@ impl Table {
                 return Ok(Some(moves));
             }
         }
+        if let Some(trim) = self.upkeep.trim.take_if(|trim| trim.is_finished()) {
+            self.commit_trim(trim.await.map_err(anyhow::Error::from)??, writer).await?;
+        }
         if expiry.is_some() && self.is_expiry_due() {
-            self.expire().await?;
+            self.expire(&self.superseded_for(context.config.keep_snapshots)).await?;
         }
         if self.is_sweep_due() {
             self.start_sweep(writer);
         }
+        self.start_trim(writer);
         self.start_compaction(writer, pace);
         Ok(None)
     }
@@ -201,10 +215,25 @@ impl Table {
         deletions.any(|(entry, _)| (1..deadline.timestamp()).contains(&deletes::since(&entry.file)))
     }
 
+    fn start_trim(&mut self, writer: &Writer) {
+        if self.upkeep.compaction.is_some() || self.upkeep.trim.is_some() {
+            return;
+        }
+        let context = self.context.clone();
+        let Some(limit) = self.upkeep.trim_schedule.take_due(&self.schema, context.clock.now()) else {
+            return;
+        };
+        let finding = self.find_superseded(limit, writer.seed);
+        self.upkeep.trim = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            let _turn = context.background.enter(LARGE_JOB_PLACES).await;
+            finding.await
+        })));
+    }
+
     fn start_compaction(&mut self, writer: &Writer, pace: Pace) {
         let is_settled =
             self.upkeep.settled.is_some_and(|(at, since)| at == pace && since.elapsed() < PLAN_EVERY);
-        if self.upkeep.compaction.is_some() || is_settled {
+        if self.upkeep.compaction.is_some() || self.upkeep.trim.is_some() || is_settled {
             return;
         }
         let jobs = self.plan_compaction(pace == Pace::Hurried);
@@ -250,7 +279,7 @@ impl Table {
         self.upkeep.must_sweep = false;
         self.upkeep.sweep = Some(AbortOnDropHandle::new(tokio::spawn(async move {
             let _turn = context.background.enter(if is_small { 1 } else { LARGE_JOB_PLACES }).await;
-            expiry::sweep(&files, &metadata, &history, current, names).await
+            expiry::sweep(&files, &metadata, &history, current, names).await.map(drop)
         })));
     }
 }

@@ -228,9 +228,16 @@ pub async fn data_files(
     batches: impl Iterator<Item = Result<RecordBatch>>,
 ) -> Result<Vec<Written>> {
     let partition = |values| Partition { spec_id: spec.spec_id(), values };
-    if spec.is_unpartitioned() {
-        let partition = partition(spec.fields().iter().map(|_| None).collect());
-        let file = data_file(to, &partition, stream::iter(batches)).await?;
+    let mut batches = batches.peekable();
+    let only = match batches.peek() {
+        _ if spec.is_unpartitioned() => Some(spec.fields().iter().map(|_| None).collect()),
+        Some(Ok(first)) if to.layout.partitions_by_load_time(spec) => {
+            by_partition(&to.layout, spec, &[first.slice(0, 1)])?.into_keys().next()
+        }
+        _ => None,
+    };
+    if let Some(values) = only {
+        let file = data_file(to, &partition(values), stream::iter(batches)).await?;
         let whole = |file: DataFile| Written { rows: (0..file.record_count() as u32).collect(), file };
         return Ok(file.map(whole).into_iter().collect());
     }

@@ -68,7 +68,7 @@ impl Postgres {
             Ok(prepared) => match transaction.commit().await.map_err(explain) {
                 Ok(()) => {
                     self.board.metrics.rescued_values.inc_by(prepared.rescued_values);
-                    self.last_commit.store(prepared.number, Ordering::Relaxed);
+                    self.last_commit.fetch_max(prepared.number, Ordering::Relaxed);
                     connection.has_committed = true;
                     connection.watermark = cut;
                     self.put_connection(connection);
@@ -125,8 +125,12 @@ impl Postgres {
         cut: Option<Version>,
         writer: &Writer,
     ) -> Result<Prepared, Failure> {
-        let limit = format!("SET LOCAL statement_timeout = {}", statement_limit(merges).as_millis());
-        transaction.batch_execute(&limit).await.map_err(|error| Failure::Sink(explain(error)))?;
+        // A history that is being seeded holds the control row for each of its own commits.
+        let limits = format!(
+            "SET LOCAL statement_timeout = {}; SET LOCAL lock_timeout = '10s'",
+            statement_limit(merges).as_millis()
+        );
+        transaction.batch_execute(&limits).await.map_err(|error| Failure::Sink(explain(error)))?;
         let mut targets = Vec::new();
         let mut rescued = 0;
         // Copied before the control row is locked: the idle timeout does not cover a paused COPY.
@@ -144,6 +148,8 @@ impl Postgres {
             Err(error) if sqlstate(&error) == Some("42P01") => return Err(Failure::Unclaimed),
             Err(error) => return Err(Failure::Sink(error.context("cannot update dsql_mirror.control"))),
         };
+        let impatient = transaction.batch_execute("SET LOCAL lock_timeout = '1s'").await;
+        impatient.map_err(|error| Failure::Sink(explain(error)))?;
         let names: Vec<_> = targets.iter().map(|(at, _)| &merges[*at].table.target).collect();
         match owners::lost_among(transaction, &names, &writer.mirror).await.as_deref() {
             Ok([]) => {}

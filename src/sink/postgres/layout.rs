@@ -114,6 +114,9 @@ fn primary_key(table: &TableSchema) -> String {
 fn creation(table: &TableSchema) -> String {
     let columns: Vec<_> =
         wanted_columns(table).map(|(name, kind)| format!("{} {kind}", quoted(name))).collect();
+    if table.is_history() {
+        return format!("CREATE TABLE {} ({})", quoted_table(&table.target), columns.join(", "));
+    }
     // Room in each page lets most updates leave the key's index alone.
     format!(
         "CREATE TABLE {} ({}, {}) WITH (fillfactor = 70)",
@@ -132,6 +135,9 @@ fn column_changes(table: &TableSchema, existing: &Existing, plan: &Reshaping) ->
             .push(format!("UPDATE {name} SET {into} = {from} WHERE {into} IS NULL AND {from} IS NOT NULL"));
     }
     statements.extend(plan.dropped.iter().map(|&at| format!("ALTER TABLE {name} DROP {}", stored(at))));
+    for (at, aside) in &plan.set_aside {
+        statements.push(format!("ALTER TABLE {name} RENAME {} TO {}", stored(*at), quoted(aside)));
+    }
     // Names are first all set free, since two columns may trade theirs.
     let mut afterwards = Vec::new();
     for ((column, kind), place) in wanted_columns(table).zip(&plan.places) {

@@ -41,7 +41,7 @@ fn action(winner: &Winner) -> Option<Action> {
 impl Target {
     pub fn new(table: Arc<TableSchema>, extra: Vec<String>) -> Self {
         let staging =
-            format!("pg_temp.staged_{:x}", KeySeed::default().hash(quoted_table(&table.name).as_bytes()).0);
+            format!("pg_temp.staged_{:x}", KeySeed::default().hash(quoted_table(&table.target).as_bytes()).0);
         Self { table, extra, staging }
     }
 

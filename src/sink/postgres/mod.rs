@@ -3,6 +3,7 @@
 mod commit;
 mod control;
 mod copy;
+mod history;
 mod layout;
 mod merge;
 mod owners;
@@ -14,16 +15,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use arrow_array::{cast::AsArray, types::Int64Type};
+use arrow_array::{RecordBatch, cast::AsArray, types::Int64Type};
 use async_trait::async_trait;
 use commit::Connection;
 use futures::TryStreamExt;
+use history::Trimming;
 use merge::Target;
 use secrecy::SecretString;
 use tokio::time::{Instant, timeout};
 
 use super::{
-    Abilities, Cuts, Fit, Outcome, Pace, Sink, Terms, Upkept, Writer, commit_limit, open_tables::OpenTables,
+    Abilities, Claimed, Cuts, Fit, Outcome, Pace, Selection, Sink, Terms, Upkept, Writer, commit_limit,
+    open_tables::OpenTables,
 };
 use crate::{
     database::{Database, explain, quoted_table},
@@ -49,6 +52,8 @@ pub struct Postgres {
     /// The control row's count after our last commit, or 0. If the row has a lower one, commits have been lost.
     last_commit: AtomicI64,
     tables: OpenTables<Arc<Target>>,
+    /// For each of them that is a history with a limit.
+    trimming: OpenTables<Trimming>,
     owners_seen_at: Mutex<Instant>,
     board: Arc<Board>,
 }
@@ -61,6 +66,7 @@ impl Postgres {
             connection: Mutex::default(),
             last_commit: AtomicI64::new(0),
             tables: OpenTables::default(),
+            trimming: OpenTables::default(),
             owners_seen_at: Instant::now().into(),
             board,
         })
@@ -102,6 +108,9 @@ impl Postgres {
             // Commits wait for the control row, so it is not held while this waits for the table.
             let transaction = client.transaction().await.map_err(explain)?;
             let extra = layout::prepare(&transaction, table, &writer.mirror, terms).await?;
+            if table.is_history() {
+                history::create_indexes(&transaction, table).await?;
+            }
             control::claim(&transaction, writer).await?;
             transaction.commit().await.map_err(explain)?;
             Ok((client, extra))
@@ -152,21 +161,42 @@ impl Sink for Postgres {
         terms: &Terms,
         writer: &Writer,
         found: &mut (dyn FnMut(Found) -> Result<()> + Send),
-    ) -> Result<()> {
+    ) -> Result<Claimed> {
         let extra = self.claim_and_prepare(table, terms, writer).await?;
-        let mut batches = read::keys(&self.database, table).await?;
-        while let Some(mut columns) = batches.try_next().await? {
-            let versions = columns.pop().context("there is a version column")?;
-            let entry = |nanos: Option<i64>| Entry { version: Version(nanos.unwrap_or(0)), slot: Slot(0) };
-            let entries = versions.as_primitive::<Int64Type>().iter().map(entry).collect();
-            found(Found::Rows(vec![LiveRows { keys: writer.seed.keys(&columns), entries }]))?;
+        let mut claimed = Claimed::default();
+        if table.is_history() {
+            let beat = || found(Found::Rows(Vec::new()));
+            claimed = history::open(&self.database, table, &terms.erased, writer.seed, beat).await?;
+        } else {
+            let mut batches = read::keys(&self.database, table).await?;
+            while let Some(mut columns) = batches.try_next().await? {
+                let versions = columns.pop().context("there is a version column")?;
+                let entry =
+                    |nanos: Option<i64>| Entry { version: Version(nanos.unwrap_or(0)), slot: Slot(0) };
+                let entries = versions.as_primitive::<Int64Type>().iter().map(entry).collect();
+                found(Found::Rows(vec![LiveRows { keys: writer.seed.keys(&columns), entries }]))?;
+            }
+        }
+        if !terms.erased.is_empty() {
+            claimed.still_held.push(format!(
+                "PostgreSQL keeps the deleted rows of {} on disk until a vacuum, and in its WAL and backups",
+                table.target
+            ));
+        }
+        if table.keep().is_some() {
+            self.trimming.put(table.id, Trimming::default());
         }
         self.tables.put(table.id, Arc::new(Target::new(table.clone(), extra)));
-        Ok(())
+        Ok(claimed)
+    }
+
+    async fn recall(&self, history: &Arc<TableSchema>, selection: &Selection) -> Result<Vec<RecordBatch>> {
+        Ok(vec![read::recall(&self.database, history, selection).await?])
     }
 
     fn close(&self, table: TableId) {
         self.tables.take(table).ok();
+        self.trimming.take(table).ok();
     }
 
     fn refusal(&self, table: &TableSchema, changes: &Changes, row: usize) -> Option<String> {
@@ -178,6 +208,12 @@ impl Sink for Postgres {
     }
 
     async fn commit(&self, merges: &[Merge], cuts: Cuts, writer: &Writer) -> Result<Vec<Outcome>> {
+        for merge in merges {
+            if let Ok(mut trimming) = self.trimming.take(merge.table.id) {
+                trimming.schedule.note_commit(merge, writer.clock.now());
+                self.trimming.put(merge.table.id, trimming);
+            }
+        }
         let committing = self.commit_together(merges, cuts.every_table, writer);
         timeout(commit_limit(merges), committing)
             .await
@@ -191,7 +227,13 @@ impl Sink for Postgres {
             // Each commit looks for itself, and says so if it cannot.
             timeout(LOOK_WITHIN, self.look_at_owners(&writer.mirror)).await.ok();
         }
-        self.tables.look_at(table, |_| Upkept::Settled).unwrap_or_else(|| Upkept::Stale(commit::restored()))
+        let Some(target) = self.tables.look_at(table, Arc::clone) else {
+            return Upkept::Stale(commit::restored());
+        };
+        let Ok(mut trimming) = self.trimming.take(table) else { return Upkept::Settled };
+        let upkept = trimming.step(&self.database, &target.table, writer.clock.now()).await;
+        self.trimming.put(table, trimming);
+        upkept
     }
 }
 

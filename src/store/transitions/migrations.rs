@@ -7,7 +7,7 @@ use crate::{
     model::{Lineage, TableName, Time, Version},
     observe::SchemaChange,
     schema::Tables,
-    store::{Doubt, TableState},
+    store::{Doubt, HistoryState, TableState},
 };
 
 /// They are in every manifest.
@@ -15,14 +15,16 @@ const KEPT_CHANGES: usize = 20;
 
 impl TableState {
     /// A scan that is under way goes on, and another follows it.
-    fn raise_doubt(&mut self, until: Version) {
+    fn raise_doubt(&mut self, until: Version, is_ambiguous: bool) {
         let until = self.doubt.map_or(until, |earlier| earlier.until.max(until));
-        self.doubt = Some(Doubt { until, scanned_at: None });
+        let readable_after =
+            (!is_ambiguous).then(|| self.doubt.map_or(Version::BEFORE_ALL, Doubt::unreadable_until));
+        self.doubt = Some(Doubt { until, scanned_at: None, readable_after });
     }
 
     /// The same, where what a scan has read so far is of no use.
-    fn start_over(&mut self, until: Version) {
-        self.raise_doubt(until);
+    fn start_over(&mut self, until: Version, is_ambiguous: bool) {
+        self.raise_doubt(until, is_ambiguous);
         self.load.want_full_scan(Version::BEFORE_ALL);
         self.load.lookback_cursor = None;
         self.mistyped.clear();
@@ -36,7 +38,7 @@ impl Change<'_> {
         for migration in &tables.migrations {
             let mut steps = migration.steps.clone();
             if let Some(until) = migration.doubted_until {
-                self.table(&migration.table).start_over(until);
+                self.table(&migration.table).start_over(until, migration.is_ambiguous);
                 steps.push("a scan will make it exact".into());
             }
             if !migration.holds.is_empty() {
@@ -59,7 +61,7 @@ impl Change<'_> {
     pub fn doubt(mut self, name: &TableName, until: Version, sign: &str, now: Time) {
         let state = self.table(name);
         let is_told = state.doubt.is_some_and(|doubt| doubt.scanned_at.is_none());
-        state.raise_doubt(until);
+        state.raise_doubt(until, true);
         if !is_told {
             self.tell(name, format!("{sign}; a scan will make it exact"), now);
         }
@@ -97,8 +99,9 @@ impl Change<'_> {
             self.0.paused.remove(name);
             let state = self.table(name);
             state.is_adopting = true;
+            state.history.iter_mut().for_each(HistoryState::start_over);
             if let Some(until) = scan_after {
-                state.start_over(until);
+                state.start_over(until, false);
             }
         }
         self.finish(request);

@@ -5,7 +5,9 @@
 //! before the next step is followed by [`super::Lease::write`].
 
 mod batches;
+mod erasures;
 mod healing;
+mod histories;
 mod migrations;
 mod places;
 mod repairs;
@@ -16,6 +18,7 @@ mod tombstones;
 use std::sync::MutexGuard;
 
 pub use batches::{Committed, NewPiece, Receipts, Remembered, TableRecord};
+pub use erasures::{ErasedPieces, ErasureStart};
 pub use scans::{LoadPlan, ScanStart};
 
 use super::{Checkpoint, LaneId, Manifest, Reading, TableState, letters::LetterFile};
@@ -62,6 +65,7 @@ impl Change<'_> {
             if std::mem::take(&mut state.damaged) {
                 state.digests.clear();
             }
+            state.unsettle_history();
             if !sink_is_readable {
                 state.horizon = None;
             }
@@ -77,9 +81,11 @@ impl Change<'_> {
     }
 
     fn finish(&mut self, request: String) {
-        let finished = &mut self.0.finished_requests;
+        let Manifest { finished_requests: finished, erasures, .. } = &mut *self.0;
         finished.push(request);
-        finished.drain(..finished.len().saturating_sub(FINISHED_REQUESTS));
+        for request in finished.drain(..finished.len().saturating_sub(FINISHED_REQUESTS)) {
+            erasures.remove(&request);
+        }
     }
 
     fn table(&mut self, name: impl ToString) -> &mut TableState {

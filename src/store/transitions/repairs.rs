@@ -23,6 +23,7 @@ impl Change<'_> {
                     }
                     wronged.extend(tables.iter().cloned());
                 }
+                Content::Erased { table, .. } => self.table(table).erased = None,
                 Content::Letters(file) => {
                     self.0.letters.retain(|other| other.name != file.name);
                     wronged.extend(self.0.tables.keys().cloned());

@@ -61,6 +61,8 @@ impl Change<'_> {
         if state.load.wanted.take_if(|now| *now == wanted).is_none() {
             return;
         }
+        // A kill may come between the table's commit and the history's, and a scan does not write a row twice.
+        state.unsettle_history();
         if wanted.from.is_none() {
             state.floor = state.floor.max(sets_floor.then_some(version));
             state.load.again_after = (version <= wanted.after).then_some(wanted.after);

@@ -28,6 +28,7 @@ impl Change<'_> {
         self.0.paused.retain(|name| wanted.contains(name));
         self.leave_places(|name| !wanted.contains(name));
         self.0.unmirrored = self.0.unmirrored_under(tables);
+        self.forget_unwanted_histories(tables);
         self.follow_migrations(tables, now);
     }
 
@@ -41,6 +42,7 @@ impl Change<'_> {
             state.horizon = state.horizon.max(detour.horizon);
             state.holds.extend(detour.holds);
             state.doubt = detour.doubt.or(state.doubt);
+            state.erased = state.erased.or(detour.erased);
             if can_scan {
                 state.load.want_full_scan(Version::BEFORE_ALL);
             }
@@ -64,8 +66,18 @@ impl Change<'_> {
             self.warn_of_missed_changes(table, can_scan);
             // These are facts about the source, or what has been asked for. The rest belonged to the old sink table.
             let state = self.table(&table.name);
-            let TableState { ledgers, horizon, doubt, holds, is_approved, is_adopting, .. } =
-                std::mem::take(state);
+            let TableState {
+                ledgers,
+                horizon,
+                doubt,
+                holds,
+                is_approved,
+                is_adopting,
+                history,
+                erased,
+                erasing,
+                ..
+            } = std::mem::take(state);
             let target = table.target.to_string();
             *state = TableState {
                 target,
@@ -76,8 +88,12 @@ impl Change<'_> {
                 holds,
                 is_approved,
                 is_adopting,
+                history,
+                erased,
+                erasing,
                 ..TableState::default()
             };
+            state.unsettle_history();
         }
         let state = self.table(&table.name);
         if state.is_adopting {

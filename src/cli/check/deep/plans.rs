@@ -17,7 +17,8 @@ use crate::{
 pub async fn check(parts: &Parts, tables: &Tables, findings: &mut Findings) {
     let (Some(database), Ok(source)) = (&parts.database, parts.source_database()) else { return };
     let mut sound = 0;
-    for table in &tables.mirrored {
+    let keyed = || tables.mirrored.iter().filter(|table| table.has_key());
+    for table in keyed() {
         let check = format!("plans of {}", table.name);
         let outcome = full_scans(database, &*source, table).await;
         let Some(Some(found)) = findings.note(&check, outcome, "Check database.url.") else { continue };
@@ -26,7 +27,7 @@ pub async fn check(parts: &Parts, tables: &Tables, findings: &mut Findings) {
             findings.warn(&check, format!("{what} would be a full scan of the table"), fix);
         }
     }
-    let total = tables.mirrored.len();
+    let total = keyed().count();
     findings.ok(
         "plans",
         format!("scans use an index in {sound} of {total} tables; an empty table cannot be judged"),

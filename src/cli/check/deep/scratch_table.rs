@@ -78,7 +78,7 @@ impl ScratchTable {
         self.commits += 1;
         let record = |&(op, id): &(Op, i64)| {
             let image = json!({"id": id, "at": 0}).to_string();
-            let data = flat::envelope(&self.index.table.name, op, Version(self.commits), &image);
+            let data = flat::envelope(&self.index.table.name, op, Version(self.commits), &image, &[]);
             Record { data, offset: Offset::Whole }
         };
         let records: Vec<_> = changes.iter().map(record).collect();

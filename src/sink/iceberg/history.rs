@@ -1,0 +1,98 @@
+//! What only a history table needs: its highest values, and the removal of versions that it is not to keep.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use futures::TryStreamExt;
+use iceberg::spec::{Operation, PrimitiveLiteral};
+use roaring::RoaringBitmap;
+
+use super::{
+    inventory::FileId,
+    read,
+    select::Search,
+    table::{Failure, Table},
+};
+use crate::{
+    model::{Cell, Cells, KeySeed, Version, versions_of},
+    sink::{Selection, Versions, Writer},
+    state::{Newest, Rank},
+};
+
+pub type Positions = BTreeMap<FileId, RoaringBitmap>;
+
+impl Table {
+    /// Of a column of integers or timestamps. Only a file that has no bounds is read.
+    pub async fn highest(&self, column: usize) -> Result<Option<i64>> {
+        let columns = Some(vec![column, self.schema.version_at()]);
+        let mut search = self.search(&Selection { columns, ..Selection::default() });
+        let id = search.wanted.ids[column];
+        let mut highest = None;
+        search.data.retain(|(_, data)| {
+            let bound = data.entry.file.upper_bounds().get(&id).map(|bound| bound.literal());
+            let Some(PrimitiveLiteral::Long(bound)) = bound else { return true };
+            highest = highest.max(Some(*bound));
+            false
+        });
+        let mut batches = search.rows(self.files.clone());
+        while let Some(rows) = batches.try_next().await? {
+            let cells = Cells::of(rows.column(column));
+            let number = |row| if let Cell::Int(number) = cells.get(row) { Some(number) } else { None };
+            highest = highest.max((0..rows.num_rows()).filter_map(number).max());
+        }
+        Ok(highest)
+    }
+
+    /// Finds the rows that were superseded at or before `limit`. Without a key, those are all up to it.
+    pub fn find_superseded(
+        &self,
+        limit: Version,
+        seed: KeySeed,
+    ) -> impl Future<Output = Result<Positions>> + use<> {
+        let (schema, files, budget) =
+            (self.schema.clone(), self.files.clone(), self.context.trimming.clone());
+        let columns = Some(Newest::columns(&schema));
+        let search = self.search(&Selection { keys: None, versions: Versions::UpTo(limit), columns });
+        async move {
+            let mut newest = None;
+            if schema.has_key() {
+                newest =
+                    Some(Newest::among(search.clone().rows(files.clone()), &schema, seed, &budget).await?);
+            }
+            let Search { data, wanted, .. } = search;
+            let mut groups = read::live_rows(files, data, wanted, Ok).try_buffered(2);
+            let mut found = Positions::new();
+            while let Some(group) = groups.try_next().await? {
+                for live in group {
+                    let ranks = match &newest {
+                        Some(newest) => newest.rank(&live.rows)?.1,
+                        None => vec![Rank::Superseded; live.positions.len()],
+                    };
+                    for ((position, version), rank) in
+                        live.positions.iter().zip(versions_of(&live.rows)).zip(ranks)
+                    {
+                        if version <= limit && rank == Rank::Superseded {
+                            found.entry(live.file).or_default().insert(*position);
+                        }
+                    }
+                }
+            }
+            Ok(found)
+        }
+    }
+
+    /// They leave the files as any deleted row does.
+    pub async fn commit_trim(&mut self, superseded: Positions, writer: &Writer) -> Result<(), Failure> {
+        if superseded.is_empty() {
+            return Ok(());
+        }
+        let mut draft = self.draft(writer);
+        let changed = draft.deleting(superseded, draft.now.timestamp()).await?;
+        draft.replace(changed);
+        match self.publish(draft, Operation::Delete, self.builder(), &[]).await {
+            Err(Failure::Overtaken(_)) => self.refresh(writer).await.map(drop),
+            Err(Failure::InDoubt(error)) => Err(Failure::Stale(error)),
+            outcome => outcome,
+        }
+    }
+}
