@@ -3,8 +3,10 @@
     readers.py rows CATALOG TABLE      rows as JSON lines, if PyIceberg and DuckDB agree on them
     readers.py facts CATALOG TABLE     the table's metadata and files, as one JSON object
     readers.py history CATALOG TABLE   each snapshot's summary and rows, one a line
-    readers.py ACTION CATALOG TABLE    rewrite, expire, tag, roll_back, drop, append, forbid_gc or create
+    readers.py ACTION CATALOG TABLE    rewrite, expire, tag, untag, roll_back, drop, append, forbid_gc or create
     readers.py sql STATEMENTS          DuckDB's result as JSON lines
+    readers.py query CATALOG SQL TABLE…  the same, with these tables under their names
+    readers.py decode FOLDER           what each file below it holds, with Parquet and Avro decoded
     readers.py serve                   for each line [CATALOG, TABLE]: its rows, and all that its local files hold
 
 CATALOG is a JSON object of PyIceberg properties.
@@ -19,7 +21,9 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyiceberg.avro.file import AvroFile
 from pyiceberg.catalog import Catalog, load_catalog
+from pyiceberg.io.pyarrow import PyArrowFileIO
 
 
 def connect() -> Any:
@@ -101,12 +105,32 @@ def change(action: str, catalog: Catalog, name: tuple[str, ...]) -> None:
         table.maintenance.expire_snapshots().by_ids(old).commit()
     elif action == "tag":
         table.manage_snapshots().create_tag(table.metadata.current_snapshot_id or 0, "kept").commit()
+    elif action == "untag":
+        table.manage_snapshots().remove_tag("kept").commit()
     elif action == "roll_back":
         first = min(table.snapshots(), key=lambda snapshot: int(snapshot.sequence_number or 0))
         table.manage_snapshots().rollback_to_snapshot(first.snapshot_id).commit()
     else:
         assert action == "drop", action
         catalog.drop_table(name)
+
+
+def query(catalog: Catalog, statements: str, tables: tuple[str, ...]) -> list[str]:
+    db = connect()
+    for name in tables:
+        scan = f"iceberg_scan('{catalog.load_table(name).metadata_location}')"
+        db.execute(f"CREATE SCHEMA IF NOT EXISTS {name.split('.')[0]}; CREATE VIEW {name} AS FROM {scan}")
+    return as_json(db.sql(statements))
+
+
+def decode(file: Path) -> str:
+    """Bounds are bytes in a manifest, and Python spells those out."""
+    if file.suffix == ".parquet":
+        return str((pq.read_table(file).to_pylist(), pq.read_metadata(file).to_dict()))
+    if file.suffix == ".avro":
+        with AvroFile[Any](PyArrowFileIO().new_input(str(file.resolve()))) as records:
+            return str(list(records))
+    return file.read_bytes().decode(errors="replace")
 
 
 def serve() -> None:
@@ -130,6 +154,10 @@ def main(action: str, *arguments: str) -> list[str]:
         return []
     if action == "sql":
         return as_json(connect().sql(arguments[0]))
+    if action == "decode":
+        return [json.dumps(decode(file)) for file in Path(arguments[0]).rglob("*") if file.is_file()]
+    if action == "query":
+        return query(load_catalog("default", **json.loads(arguments[0])), arguments[1], arguments[2:])
     catalog, name = load_catalog("default", **json.loads(arguments[0])), tuple(arguments[1].split(".", 1))
     if action == "rows":
         return rows(catalog.load_table(name))

@@ -22,9 +22,9 @@ fn a_format_1_state_store_opens_whole() {
     assert_eq!(project.letters().len(), 1);
 }
 
-const RELEASED: [u32; 2] = [1, 2];
+const RELEASED: [u32; 3] = [1, 2, 3];
 
-on_each!([format_1: RELEASED[0], format_2: RELEASED[1]], [
+on_each!([format_1: RELEASED[0], format_2: RELEASED[1], format_3: RELEASED[2]], [
     an_iceberg_warehouse_opens_whole,
     a_postgresql_sink_opens_whole,
     versions_that_firehose_took_open_whole,
@@ -85,6 +85,6 @@ fn a_newer_or_damaged_state_store_is_refused() {
     let tombstones = project.files_in("state/files").remove(0);
     fs::write(&tombstones, &fs::read(&tombstones).unwrap()[1..]).unwrap();
     assert_mentions(&project.exits(1, "run --until-caught-up"), &["is damaged"]);
-    project.write("state/manifests/00000000000000009999.json", r#"{"format": 4}"#);
-    assert_mentions(&project.exits(1, "run --until-caught-up"), &["format 4", "upgrade"]);
+    project.write("state/manifests/00000000000000009999.json", r#"{"format": 5}"#);
+    assert_mentions(&project.exits(1, "run --until-caught-up"), &["format 5", "upgrade"]);
 }

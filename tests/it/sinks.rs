@@ -5,33 +5,20 @@ use std::{thread::sleep, time::Duration};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::{
-    Project, SCHEMA, assert_mentions, eventually, json_lines, on_each,
+    Project, SCHEMA, assert_mentions, eventually,
+    histories::Subject,
+    on_each,
     records::{History, TWO_TABLES, change, delete, upsert, versions},
-    services::{Postgres, in_java_catalog, in_rest_catalog},
+    services::{in_java_catalog, in_rest_catalog},
 };
-
-/// A project, and how an outside reader sees its tables.
-struct Subject(Project, Option<Postgres>);
-
-impl Subject {
-    fn rows(&self, table: &str) -> Vec<serde_json::Value> {
-        match &self.1 {
-            Some(database) => json_lines(&database.sql(&format!("SELECT to_json(r) FROM {table} r"))),
-            None => self.0.outside("rows", &format!("public.{table}")),
-        }
-    }
-}
 
 on_each!(
     [
-        sqlite: |schema| Subject(Project::new(schema, ""), None),
+        sqlite: Subject::iceberg,
         java: |schema| Subject(in_java_catalog(Project::new(schema, ""), None), None),
         delete_files: |schema| Subject(Project::new(schema, "sink.rewrite_below = 0"), None),
         s3tables: |schema| Subject(in_rest_catalog(Project::new(schema, ""), "s3tables", None), None),
-        postgres: |schema| {
-            let database = Postgres::new("");
-            Subject(Project::new(schema, &database.as_sink()), Some(database))
-        }
+        postgres: Subject::postgres
     ],
     [
         every_order_and_every_split_into_commits_gives_the_newest,

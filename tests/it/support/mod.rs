@@ -1,3 +1,4 @@
+pub mod histories;
 pub mod http;
 pub mod kinesis_stub;
 pub mod mirror;
