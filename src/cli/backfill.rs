@@ -44,7 +44,7 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
     } else {
         Request::Scan { tables: names.clone(), from }
     };
-    parts.ask(tables, request, names.clone()).await?;
+    parts.ask(tables, request, if args.skip { Vec::new() } else { names.clone() }).await?;
     Ok(print(format!("{} {}", if args.skip { "Skipped" } else { "Loaded" }, names.join(", ")))?)
 }
 

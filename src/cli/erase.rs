@@ -40,27 +40,30 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
     let seed = manifest.ok_or(Stop::Usage("this mirror has never run, so it keeps nothing".into()))?.seed;
     let keys = typed.iter().flat_map(|columns| seed.keys(columns)).collect();
 
-    let request =
-        parts.ask(tables, Request::Erase { table: table.name.to_string(), keys }, Vec::new()).await?;
+    let name = table.name.to_string();
+    let request = parts.ask(tables, Request::Erase { table: name.clone(), keys }, vec![name]).await?;
     let outcome = store.manifest().await?.unwrap_or_default().erasures.remove(&request);
     let erasure = outcome.context("the worker has not said what came of it; erase again")?;
     if let Some(refusal) = &erasure.refusal {
         bail!(Stop::Attention(format!("{} has not been erased from: {refusal}", table.name)));
     }
-    if !erasure.live_keys.is_empty() {
-        let live: Vec<_> = erasure.live_keys.iter().map(|&at| format!("({})", args.keys[at])).collect();
-        bail!(Stop::Attention(printable(&format!(
-            "nothing was erased, since these keys are live in {}: {}. Delete the rows in the source, let the mirror \
-             catch up, and erase again",
+    let listed = |places: &[usize]| {
+        places.iter().map(|&at| format!("({})", args.keys[at])).collect::<Vec<_>>().join(", ")
+    };
+    ensure!(
+        erasure.live_keys.is_empty(),
+        Stop::Attention(printable(&format!(
+            "nothing was erased, since these keys are live in {}: {}. Delete the rows in the source, and erase again",
             table.name,
-            live.join(", ")
-        ))));
-    }
-    let Erasure { versions, dead_letters, parked_pieces, still_held, .. } = erasure;
+            listed(&erasure.live_keys)
+        )))
+    );
+    let Erasure { versions, dead_letters, parked_pieces, still_held, unknown_keys, .. } = erasure;
     if args.format.json {
         return Ok(print(json!({
             "table": table.name.to_string(),
             "keys": args.keys.len(),
+            "keys_without_a_delete": unknown_keys.iter().map(|&at| &args.keys[at]).collect::<Vec<_>>(),
             "versions": versions,
             "dead_letters": dead_letters,
             "parked_pieces": parked_pieces,
@@ -74,6 +77,12 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
         args.keys.len(),
         targets.join(" and ")
     )))?;
+    if !unknown_keys.is_empty() {
+        let keys = listed(&unknown_keys);
+        print(printable(&format!(
+            "No delete is known of {keys}. Either it was long ago, or the key is mistyped."
+        )))?;
+    }
     if still_held.is_empty() {
         print("No file or snapshot of the sink, and no file of the state store, holds these rows.")?;
     }

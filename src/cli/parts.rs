@@ -181,7 +181,7 @@ impl Parts {
     /// is done and `scanned` have been scanned, with the request's name.
     pub async fn ask(&self, tables: Tables, request: Request, scanned: Vec<String>) -> Result<String> {
         let reads_source = match request {
-            Request::Scan { .. } => true,
+            Request::Scan { .. } | Request::Erase { .. } => true,
             // A history is compared with its table only once that has all of the stream.
             Request::Adopt { .. } => {
                 self.database.is_some() || tables.mirrored.iter().any(|it| it.history.is_some())

@@ -9,6 +9,8 @@ use super::{Column, ColumnNumber, Kind, TableName, TableSchema, Time, Version};
 pub const OP_COLUMN: &str = "_cdc_op";
 pub const COMMITTED_AT_COLUMN: &str = "_cdc_committed_at";
 pub const LOADED_AT_COLUMN: &str = "_cdc_loaded_at";
+/// The op of a row that a scan or the seeding wrote.
+pub const SNAPSHOT: &str = "snapshot";
 /// A history's last columns, in order. No source column has a number that is this low.
 const COLUMNS: [(&str, i32, Kind); 5] = [
     ("_cdc_record_id", -1005, Kind::Text),
@@ -90,6 +92,11 @@ impl TableSchema {
 
     pub fn loaded_at(&self) -> usize {
         self.columns.len() - 1
+    }
+
+    /// Whether a history's row is from before its table was created anew with another key.
+    pub fn lacks_key(&self, rows: &RecordBatch, row: usize) -> bool {
+        self.key.iter().any(|&at| rows.column(at).is_null(row))
     }
 
     /// Whether each of a history's rows is a delete.

@@ -60,6 +60,8 @@ pub struct TableStatus {
     pub name: String,
     pub target: String,
     pub history_target: Option<String>,
+    /// False until its history has been compared with it, after a scan or a reset.
+    pub history_agrees: Option<bool>,
     pub state: TableCondition,
     /// Why it is failing or paused.
     pub reason: Option<String>,

@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Pipeline, Until};
 use crate::{
     config::Config,
-    model::{Clock, Version},
+    model::{Clock, TableName, Version},
     observe::{Board, turning::stalled_after},
     platform::Gate,
     scan::SourceDatabase,
@@ -67,6 +67,11 @@ impl Context {
 
     pub fn can_scan(&self) -> bool {
         self.database.is_some()
+    }
+
+    /// Without a database, a scan that was once asked for never comes.
+    pub fn awaits_scan(&self, table: &TableName) -> bool {
+        self.can_scan() && self.lease.manifest().awaits_scan(table)
     }
 
     /// Versions above this are no real commit times. It follows the stream's clock too, so that ours may jump back.

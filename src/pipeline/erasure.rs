@@ -4,13 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::{context::Context, table::Table};
+use super::{
+    context::Context,
+    table::{Roster, Table},
+};
 use crate::{
-    model::{Key, PieceRole, TableId, Version},
+    model::{ChunkId, DeadLetter, Key, PieceRole, TableId, Time, Version},
     normalize::{Normalizer, Subject},
     state::Entry,
     store::{
-        ErasedPieces, Erasing, Erasure, ErasureStart,
+        Erasing, Erasure, ErasureStart,
         ledger::{self, LedgerId, Sections},
         letters,
     },
@@ -19,7 +22,7 @@ use crate::{
 /// A row's key is nearly always in its first fragment.
 const PIECES_TO_READ: usize = 3;
 
-/// Whether the request can begin now. If it never can, it is refused.
+/// Whether the request can begin now, for a lane that has read the whole stream. If it never can, it is refused.
 pub fn can_begin(context: &Context, table: Option<&Table>, request: &str) -> bool {
     let refusal = match table {
         None => "the table is not mirrored".to_owned(),
@@ -27,7 +30,7 @@ pub fn can_begin(context: &Context, table: Option<&Table>, request: &str) -> boo
             let reason = table.state().fault().map_or(String::new(), |fault| format!(" ({fault})"));
             format!("the table is paused{reason}; resume it, and erase again")
         }
-        Some(table) => return table.index().is_some(),
+        Some(table) => return table.is_complete(),
     };
     context
         .lease
@@ -54,6 +57,9 @@ pub async fn begin(
         lease.change().refuse_erasure(request, Erasure { live_keys, ..Erasure::default() });
         return lease.write().await.map(|()| false);
     }
+    let unknown_keys = (0..keys.len()).filter(|&at| entries[at].is_none()).collect();
+    let deleted =
+        keys.iter().zip(&entries).filter(|(_, entry)| entry.is_some()).map(|(key, _)| *key).collect();
     let stored = lease.manifest().table(table.name()).clone();
     // A key that has no tombstone was deleted no later than this.
     let least = stored.horizon.max(stored.drops_until()).unwrap_or(Version::BEFORE_ALL);
@@ -65,10 +71,11 @@ pub async fn begin(
         context,
         normalizer,
         table: table.id(),
+        deleted,
         keys: keys.iter().zip(entries).map(until).collect(),
     };
 
-    let mut so_far = Erasure::default();
+    let mut so_far = Erasure { unknown_keys, ..Erasure::default() };
     let ids = search.letters(&mut so_far).await?;
     let pieces = search.pieces(&mut so_far).await?;
     for target in lease.manifest().unmirrored.iter() {
@@ -97,17 +104,29 @@ struct Search<'a> {
     table: TableId,
     /// Each with the version up to which it is erased.
     keys: BTreeMap<Key, Version>,
+    /// Those that have a tombstone. What is newer than that is of a row that has been created again.
+    deleted: BTreeSet<Key>,
 }
 
 impl Search<'_> {
+    fn is_of_a_new_row(&self, key: Key, version: Option<Version>) -> bool {
+        self.deleted.contains(&key) && version > Some(self.keys[&key])
+    }
+
     async fn letters(&self, erasure: &mut Erasure) -> Result<BTreeSet<String>> {
         let lease = &self.context.lease;
         let files = lease.manifest().letters.clone();
         let mut ids = BTreeSet::new();
         let mut unknown = 0;
+        let mut newer = 0;
         for file in files {
             for letter in letters::read(&lease.store, &file).await? {
                 match self.normalizer.subject(self.table, &letter.records()?) {
+                    Subject::Row(key, version)
+                        if self.is_of_a_new_row(key, version) && letter.can_be_replayed() =>
+                    {
+                        newer += 1
+                    }
                     Subject::Row(key, _) if self.keys.contains_key(&key) => _ = ids.insert(letter.id),
                     Subject::Row(..) | Subject::AnotherTable => {}
                     Subject::Unknown => unknown += 1,
@@ -120,28 +139,37 @@ impl Search<'_> {
                 "{unknown} dead letters do not show whose row they are; look at them with `dsql-mirror dead-letters`"
             ));
         }
+        if newer > 0 {
+            erasure.still_held.push(format!(
+                "{newer} dead letters are of these keys, but newer than their deletes; replay or drop them"
+            ));
+        }
         Ok(ids)
     }
 
-    async fn pieces(&self, erasure: &mut Erasure) -> Result<Vec<ErasedPieces>> {
+    async fn pieces(&self, erasure: &mut Erasure) -> Result<Vec<ChunkId>> {
         let lease = &self.context.lease;
-        let mut sets = BTreeMap::<_, BTreeMap<PieceRole, String>>::new();
+        let mut sets = BTreeMap::<_, (Time, BTreeMap<PieceRole, String>)>::new();
         for (chunk, parked) in lease.manifest().readings().flat_map(|(_, reading)| &reading.parked) {
-            let files = parked.pieces.iter().map(|piece| (piece.role, piece.file.clone()));
-            sets.entry(chunk.clone()).or_default().extend(files);
+            let (_, files) = sets.entry(chunk.clone()).or_insert((parked.since, BTreeMap::new()));
+            files.extend(parked.pieces.iter().map(|piece| (piece.role, piece.file.clone())));
         }
         let mut found = Vec::new();
         let mut unknown = 0;
-        for (chunk, files) in sets {
+        for (chunk, (since, files)) in sets {
             let mut records = Vec::new();
             for file in files.values().take(PIECES_TO_READ) {
                 records.push(lease.store.file(file).await?);
             }
             match self.normalizer.subject(self.table, &records) {
-                // A later version is of a row that has been created again.
-                Subject::Row(key, version) if self.keys.get(&key).is_some_and(|it| version <= Some(*it)) => {
-                    erasure.parked_pieces += files.len();
-                    found.push(ErasedPieces { chunk, is_past: version.is_some() });
+                Subject::Row(key, version) if self.keys.contains_key(&key) => {
+                    // Without its main record, it is known only to have been committed before it came.
+                    if version.unwrap_or(Version::at(since)) <= self.keys[&key] {
+                        erasure.parked_pieces += files.len();
+                        found.push(chunk);
+                    } else {
+                        unknown += 1;
+                    }
                 }
                 Subject::Row(..) | Subject::AnotherTable => {}
                 Subject::Unknown => unknown += 1,
@@ -149,9 +177,29 @@ impl Search<'_> {
         }
         if unknown > 0 {
             erasure.still_held.push(format!(
-                "{unknown} chunked records lack the piece that shows whose row they are; an erased one goes once it is whole"
+                "{unknown} chunked records lack pieces, and may be of these rows or of others; an erased one goes once it is whole"
             ));
         }
         Ok(found)
+    }
+}
+
+/// A record that is sent or read again must not bring an erased row back as a dead letter.
+pub fn drop_letters_of_the_erased(letters: &mut Vec<DeadLetter>, roster: &Roster, normalizer: &Normalizer) {
+    if letters.is_empty() {
+        return;
+    }
+    for table in normalizer.tables() {
+        let Some(erased) = roster.get(table.id).erased().filter(|erased| !erased.is_empty()) else {
+            continue;
+        };
+        letters.retain(|letter| {
+            let Subject::Row(key, Some(version)) = normalizer.subject(table.id, &letter.records) else {
+                return true;
+            };
+            erased
+                .get(&key)
+                .is_none_or(|until| version > *until && !letter.cause.ends_with(DeadLetter::FROM_THE_FUTURE))
+        });
     }
 }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     model::{Fault, TableName},
     observe::{Board, Role, Status, TableCondition, TableStatus, Trouble},
-    store::{LaneId, Lease, Manifest, Reading},
+    store::{Agreement, LaneId, Lease, Manifest, Reading},
 };
 
 const PAUSED_BY_THE_VERB: &str = "it was paused on request";
@@ -156,6 +156,7 @@ fn status_of(context: &Context, table: &Table) -> TableStatus {
         name: table.name().to_string(),
         target: table.schema().map_or_else(|| stored.target.clone(), |schema| schema.target.to_string()),
         history_target: table.schema().and_then(|schema| Some(schema.history.as_ref()?.target.to_string())),
+        history_agrees: stored.history.as_ref().map(|history| history.agreement == Agreement::Sure),
         state,
         reason: fault.map(|fault| fault.cause.to_string()),
         remedy: fault.map(|fault| remedy(table, fault)),
@@ -229,6 +230,16 @@ fn troubles_of(context: &Context, table: &Table, status: &TableStatus) -> Vec<(S
             table.name().as_argument()
         );
         add("mistyped", Trouble::warning(message, remedy));
+    }
+    if let Some((first, last)) = context.lease.manifest().table(name).history.as_ref().and_then(|it| it.gap) {
+        let message = format!(
+            "the history of {name} lacks changes from {first} to {last}, whose column names a migration has put in doubt"
+        );
+        let remedy = format!(
+            "A scan has added each row as it is now. `dsql-mirror resume {}` dismisses this.",
+            table.name().as_argument()
+        );
+        add("history_gap", Trouble::warning(message, remedy));
     }
     if let Some(wrong) = context.lease.manifest().table(name).differences.filter(|&wrong| wrong > 0) {
         let remedy = format!("dsql-mirror verify --repair {}", table.name().as_argument());

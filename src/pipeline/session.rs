@@ -324,10 +324,14 @@ impl<'r> Session<'r> {
         Ok(None)
     }
 
+    /// At some time since the session began.
+    fn has_read_all(&self) -> bool {
+        self.main.progress().caught_up_at().is_some() && !self.main.is_recovering()
+    }
+
     /// After a kill, a table may be ahead of its history until the stream has been read again.
     async fn align_histories(&mut self) -> Result<()> {
-        let has_read_all = self.main.progress().caught_up_at().is_some() && !self.main.is_recovering();
-        if has_read_all && self.roster.iter().any(Table::is_alignment_due) {
+        if self.has_read_all() && self.roster.iter().any(Table::is_alignment_due) {
             self.commit_all().await?;
             self.roster.close_for_alignment();
             self.roster.tend().await?;
@@ -520,11 +524,16 @@ impl<'r> Session<'r> {
     /// Returns whether it has begun.
     async fn erase(&mut self, request: String, table: &str, keys: &[Key]) -> Result<bool> {
         let context = self.context.clone();
-        let table = self.roster.find(table);
-        let (true, Some(id)) = (erasure::can_begin(&context, table, &request), table.map(Table::id)) else {
-            return Ok(false);
+        let can_begin = |session: &Self| {
+            let table = session.roster.find(table);
+            (erasure::can_begin(&context, table, &request) && session.has_read_all())
+                .then(|| table.map(Table::id))?
         };
+        if can_begin(self).is_none() {
+            return Ok(false);
+        }
         self.commit_all().await?;
+        let Some(id) = can_begin(self) else { return Ok(false) };
         let has_begun =
             erasure::begin(&context, self.roster.get_mut(id), self.main.normalizer(), request, keys).await?;
         if has_begun {

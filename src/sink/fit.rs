@@ -3,7 +3,7 @@
 //! The table records which source column each of its columns holds, and that changes in the same commit as its
 //! shape. So reshaping can be repeated after any kill, even where two columns trade names.
 
-use std::{collections::BTreeMap, ops::Not};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -20,8 +20,9 @@ pub struct Provenance {
     table: String,
     /// By name in the sink: the column's number and type in the source.
     columns: BTreeMap<String, (ColumnNumber, String)>,
-    #[serde(default, skip_serializing_if = "Not::not")]
-    is_history: bool,
+    /// Set for a history, which has no key that a sink would know of: the columns that tell its rows apart.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    history_key: Vec<String>,
 }
 
 /// A sink table as it is now.
@@ -57,11 +58,12 @@ pub struct Dialect {
 
 impl Provenance {
     pub fn of(table: &TableSchema) -> Self {
+        let key = table.key_columns().filter(|_| table.is_history());
         let entry = |column: &Column| (column.sink_name.clone(), (column.number, column.sql_type.clone()));
         Self {
             table: table.identity.id.clone(),
             columns: table.columns.iter().map(entry).collect(),
-            is_history: table.is_history(),
+            history_key: key.map(|column| column.sink_name.clone()).collect(),
         }
     }
 
@@ -131,6 +133,7 @@ impl Fitting<'_> {
         self.merge_aliases()?;
         self.replace_other_types()?;
         self.compare_keys()?;
+        self.keep_old_keys_apart();
         self.clear_the_way()?;
         self.note_the_outcome();
         Ok(())
@@ -139,7 +142,7 @@ impl Fitting<'_> {
     fn check_kind(&self) -> Result<(), String> {
         let Existing { provenance, columns, has_rows, .. } = self.existing;
         let is_history = match provenance.columns.is_empty() {
-            false => provenance.is_history,
+            false => !provenance.history_key.is_empty(),
             true if *has_rows => self.table.is_history() && columns.iter().any(|(name, _)| name == OP_COLUMN),
             true => return Ok(()),
         };
@@ -269,6 +272,19 @@ impl Fitting<'_> {
         self.plan.merged.clear();
         self.plan.dropped.extend(self.spare());
         Ok(())
+    }
+
+    /// Under a narrower key, a history's different rows would pass for versions of one. So those lose the new key.
+    fn keep_old_keys_apart(&mut self) {
+        let key = &self.table.key;
+        let Some(places) = key.iter().map(|&at| self.plan.places[at]).collect::<Option<Vec<_>>>() else {
+            return;
+        };
+        let stays = |name: &String| places.iter().any(|&at| self.name(at) == name);
+        if !self.existing.provenance.history_key.iter().all(stays) {
+            self.plan.places[key[0]] = None;
+            self.set_aside(places[0]);
+        }
     }
 
     /// Drops spare columns whose names are wanted, and those that have become excluded.

@@ -122,6 +122,8 @@ pub struct Claimed {
     pub newest: Option<Version>,
     pub loaded_at: Option<Time>,
     pub erased_versions: u64,
+    /// See [`TableSchema::lacks_key`]. It need be set only when erasing.
+    pub has_unkeyed_rows: bool,
     /// What may still hold erased rows, in plain words.
     pub still_held: Vec<String>,
 }

@@ -1,10 +1,10 @@
 //! Which of a table's rows someone wants, so that a sink need not read the rest.
 
-use arrow_array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow_array::{ArrayRef, BooleanArray, RecordBatch, cast::AsArray};
 use arrow_select::filter::filter_record_batch;
 use hashbrown::HashSet;
 
-use crate::model::{Key, KeySeed, TableSchema, Version, versions_of};
+use crate::model::{Key, KeySeed, SNAPSHOT, TableSchema, Version, versions_of};
 
 #[derive(Clone, Default)]
 pub struct Selection {
@@ -13,6 +13,8 @@ pub struct Selection {
     pub versions: Versions,
     /// Places in [`TableSchema::arrow`], among them the key's and the version's. The rest may come as nulls.
     pub columns: Option<Vec<usize>>,
+    /// For a history whose op is among the columns.
+    pub without_snapshots: bool,
 }
 
 #[derive(Clone, Default)]
@@ -29,6 +31,8 @@ pub struct Sieve {
     key: Vec<usize>,
     keys: Option<HashSet<Key>>,
     until: Version,
+    /// Where the op is, if snapshots are not wanted.
+    op: Option<usize>,
     versions: Option<HashSet<Version>>,
 }
 
@@ -41,13 +45,22 @@ impl Sieve {
         };
         let keys =
             selection.keys.as_ref().map(|columns| KeySeed::default().keys(columns).into_iter().collect());
-        Self { key: table.key.clone(), keys, until, versions }
+        Self {
+            key: table.key.clone(),
+            keys,
+            until,
+            versions,
+            op: selection.without_snapshots.then(|| table.op_at()),
+        }
     }
 
     pub fn pick(&self, rows: &RecordBatch) -> RecordBatch {
         let is_wanted =
             |version| version <= self.until && self.versions.iter().all(|all| all.contains(&version));
-        let rows = kept(rows, versions_of(rows).map(is_wanted));
+        let mut rows = kept(rows, versions_of(rows).map(is_wanted));
+        if let Some(at) = self.op {
+            rows = kept(&rows, rows.column(at).as_string::<i32>().iter().map(|op| op != Some(SNAPSHOT)));
+        }
         let Some(keys) = &self.keys else { return rows };
         let found = KeySeed::default().keys(self.key.iter().map(|&at| rows.column(at)));
         kept(&rows, found.iter().map(|key| keys.contains(key)))

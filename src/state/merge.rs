@@ -33,6 +33,22 @@ pub struct Winner {
     pub replaces: Option<Entry>,
 }
 
+impl Winner {
+    /// Each of these changes, before it has met any other. `part` is their place in [`Merge::changes`].
+    pub fn each_of(changes: &Changes, part: u32) -> impl Iterator<Item = Self> {
+        let rows = changes.keys.iter().zip(&changes.ops).zip(changes.versions()).zip(0..);
+        rows.map(move |(((&key, &op), version), row)| Self {
+            key,
+            version,
+            op,
+            origin: changes.origin,
+            part,
+            row,
+            replaces: None,
+        })
+    }
+}
+
 /// One table's part of a batch, judged against acknowledged state.
 pub struct Merge {
     pub table: Arc<TableSchema>,
@@ -184,16 +200,12 @@ fn newest_per_key(changes: &[Changes], floor: Option<Version>) -> Vec<Winner> {
     let mut all: Vec<Winner> = Vec::with_capacity(total);
     let mut beaten = vec![false; total];
     let mut best: HashTable<u32> = HashTable::with_capacity(total);
-    for (part, changes) in changes.iter().enumerate() {
-        for (row, ((&key, &op), version)) in
-            changes.keys.iter().zip(&changes.ops).zip(changes.versions()).enumerate()
-        {
-            if changes.origin != Origin::Scan && floor.is_some_and(|floor| version <= floor) {
+    for (changes, part) in changes.iter().zip(0..) {
+        for change in Winner::each_of(changes, part) {
+            if change.origin != Origin::Scan && floor.is_some_and(|floor| change.version <= floor) {
                 continue;
             }
-            let origin = changes.origin;
-            let change =
-                Winner { key, version, op, origin, part: part as u32, row: row as u32, replaces: None };
+            let key = change.key;
             match best.entry(key.1, |&n| all[n as usize].key == key, |&n| all[n as usize].key.1) {
                 hash_table::Entry::Vacant(vacant) => drop(vacant.insert(all.len() as u32)),
                 hash_table::Entry::Occupied(mut rival)

@@ -20,13 +20,14 @@ pub struct Newest {
     seed: KeySeed,
     /// Each entry's slot is its row's load time, which decides between two rows of one version.
     index: Index,
+    has_keyed_rows: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rank {
     Newest,
     Superseded,
-    /// It is from before the table was created anew, and lacks a column of today's key.
+    /// See [`TableSchema::lacks_key`].
     Unkeyed,
 }
 
@@ -42,13 +43,15 @@ impl Newest {
         seed: KeySeed,
         budget: &Arc<Budget>,
     ) -> Result<Self> {
-        let mut newest = Self { history: history.clone(), seed, index: Index::new(budget) };
+        let mut newest =
+            Self { history: history.clone(), seed, index: Index::new(budget), has_keyed_rows: false };
         let mut recent = HashMap::new();
         while let Some(rows) = batches.try_next().await? {
             for (key, entry) in history.keys_of(&rows, seed).into_iter().zip(newest.entries(&rows)) {
                 let known = recent.entry(key).or_insert(entry);
                 *known = later(*known, entry);
             }
+            newest.has_keyed_rows |= (0..rows.num_rows()).any(|row| !history.lacks_key(&rows, row));
             if recent.len() >= KEYS_AT_ONCE {
                 cpu::in_place(|| newest.absorb(recent.drain().collect()))?;
             }
@@ -68,12 +71,17 @@ impl Newest {
         self.index.put_all(pairs.map(|((key, entry), known)| (key, later(entry, known.unwrap_or(entry)))))
     }
 
+    /// Whether a row of this rank had been superseded by the last of the rows that it was built from.
+    pub fn is_superseded(&self, rank: Rank) -> bool {
+        rank == Rank::Superseded || (rank == Rank::Unkeyed && self.has_keyed_rows)
+    }
+
     /// Each row's key and rank. A row that it was not built from counts as superseded.
     pub fn rank(&self, rows: &RecordBatch) -> io::Result<(Vec<Key>, Vec<Rank>)> {
         let keys = self.history.keys_of(rows, self.seed);
         let known = cpu::in_place(|| self.index.get_all(&keys))?;
         let rank = |(row, (entry, known)): (usize, (Entry, Option<Entry>))| {
-            if self.history.key.iter().any(|&at| rows.column(at).is_null(row)) {
+            if self.history.lacks_key(rows, row) {
                 Rank::Unkeyed
             } else if known == Some(entry) {
                 Rank::Newest

@@ -28,8 +28,7 @@ pub use shelf::Shelf;
 pub use standby::{Candidate, Standby};
 pub use table_state::{Agreement, Doubt, Erasing, HistoryState, Load, Scan, TableState, Wanted};
 pub use transitions::{
-    Change, Committed, ErasedPieces, ErasureStart, LoadPlan, NewPiece, Receipts, Remembered, ScanStart,
-    TableRecord,
+    Change, Committed, ErasureStart, LoadPlan, NewPiece, Receipts, Remembered, ScanStart, TableRecord,
 };
 
 use crate::{

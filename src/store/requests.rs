@@ -46,6 +46,8 @@ pub struct Erasure {
     pub live_keys: Vec<usize>,
     /// Any other reason why it is not done.
     pub refusal: Option<String>,
+    /// Places of the keys for which no delete is known, as for one that is mistyped.
+    pub unknown_keys: Vec<usize>,
     pub versions: u64,
     pub dead_letters: usize,
     pub parked_pieces: usize,

@@ -70,6 +70,10 @@ pub struct HistoryState {
     pub newest: Option<Version>,
     /// The last `_cdc_loaded_at`. It is kept here too, since its rows may go.
     pub loaded_at: Option<Time>,
+    /// The table's newest version when they were last aligned. Its tombstones up to here may not be in the history.
+    pub aligned_at: Option<Version>,
+    /// The first and last of the changes that a migration has kept out of it, until someone dismisses that.
+    pub gap: Option<(Version, Version)>,
 }
 
 /// Whether each key's newest version in the history is its row in the table.

@@ -56,8 +56,7 @@ impl Checker {
         for (at, entry) in added.iter().enumerate() {
             let is_same = |other: &&Entry| (other.id, other.version) == (entry.id, entry.version);
             if let Some(other) = before.iter().chain(&added[..at]).rfind(is_same) {
-                let corrects = other.loaded_at < entry.loaded_at
-                    && (other.image != entry.image || other.transaction.is_some());
+                let corrects = other.loaded_at < entry.loaded_at && other.image != entry.image;
                 if !(self.has_scans && entry.transaction.is_none() && corrects) {
                     return Err(format!("it has both {other:?} and {entry:?}"));
                 }

@@ -15,6 +15,12 @@ mod world;
 use std::{panic::catch_unwind, sync::Mutex};
 
 fn simulate(seed: u64) -> Result<u64, String> {
+    // With RUST_LOG, a seed that is replayed tells its story.
+    tracing_subscriber::fmt()
+        .with_env_filter(std::env::var("RUST_LOG").unwrap_or("off".into()))
+        .without_time()
+        .try_init()
+        .ok();
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(story::run(seed))

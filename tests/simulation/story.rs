@@ -8,7 +8,7 @@ use dsql_mirror::{
     observe::TableCondition,
     pipeline::stored_status,
     store::{
-        Load, Manifest, Request, Store,
+        Agreement, Load, Manifest, Request, Store,
         letters::{self, StoredLetter},
     },
 };
@@ -218,7 +218,10 @@ impl Story {
             manifest.main.checkpoint.read_to > Some(time)
                 && manifest.places.is_empty()
                 && manifest.paused.is_empty()
-                && manifest.tables.values().all(|table| is_loaded(&table.load))
+                && manifest
+                    .tables
+                    .values()
+                    .all(|table| is_loaded(&table.load) && table.agreement() == Agreement::Sure)
         })
         .await
     }

@@ -15,6 +15,7 @@ use crate::{
     scan::fingerprints,
     sink::{Cuts, Outcome, RowStream, Selection},
     state::{Entry, Index, Newest, Rank, Slot, TableIndex, Winner},
+    store::Agreement,
 };
 
 /// Other tables' commits wait for one of these.
@@ -28,6 +29,7 @@ pub struct Alignment<'a> {
     pulse: &'a Pulse,
     /// Set if a finished scan has shown the table to be right as of this version.
     scanned_at: Option<Version>,
+    /// Set if rows may have been deleted while the history was not written, so long ago that no tombstone is left.
     horizon: Option<Version>,
     /// Each key's newest version, with a fingerprint of its row or with a tombstone.
     latest: Index,
@@ -50,7 +52,7 @@ impl<'a> Alignment<'a> {
             history,
             pulse,
             scanned_at: stored.floor.filter(|_| !manifest.awaits_scan(&index.table.name)),
-            horizon: stored.horizon,
+            horizon: stored.horizon.filter(|_| stored.agreement() == Agreement::Unseeded),
             latest: Index::new(&context.budget),
             unwritten: Vec::new(),
             restated: Vec::new(),
@@ -168,19 +170,8 @@ impl<'a> Alignment<'a> {
     async fn write(&mut self) -> Result<()> {
         let Context { sink, writer, clock, lease, board, .. } = self.context;
         let parts = std::mem::take(&mut self.unwritten);
-        let mut all = Vec::new();
-        for (changes, part) in parts.iter().zip(0..) {
-            let rows = changes.keys.iter().zip(&changes.ops).zip(changes.versions()).zip(0..);
-            all.extend(rows.map(|(((&key, &op), version), row)| Winner {
-                key,
-                version,
-                op,
-                origin: changes.origin,
-                part,
-                row,
-                replaces: None,
-            }));
-        }
+        let all: Vec<_> =
+            parts.iter().zip(0..).flat_map(|(changes, part)| Winner::each_of(changes, part)).collect();
         if all.is_empty() {
             return Ok(());
         }

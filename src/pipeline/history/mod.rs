@@ -5,9 +5,10 @@
 //! newer than its key's entry needs no look-up.
 
 mod alignment;
+mod lookup;
 mod sifting;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 pub use alignment::Alignment;
 use arrow_array::{
@@ -16,10 +17,11 @@ use arrow_array::{
 use arrow_schema::DataType;
 use arrow_select::nullif::nullif;
 use chrono::{DurationRound, TimeDelta};
+use hashbrown::HashSet;
 pub use sifting::Sifting;
 
 use crate::{
-    model::{Changes, Op, Origin, TableSchema, Time, Version},
+    model::{Changes, Key, Op, Origin, SNAPSHOT, TableSchema, Time, Version},
     sink::Claimed,
     state::{Merge, Winner},
 };
@@ -34,6 +36,8 @@ pub struct History {
     pub loaded_at: Option<Time>,
     /// Up to here it may hold versions that are newer than their keys' entries in the index.
     unindexed_until: Option<Version>,
+    /// The last answer of [`lookup::Lookup::changed_at`].
+    changed_at: Mutex<Option<(Version, Arc<HashSet<Key>>)>>,
 }
 
 /// What a commit adds to a history, besides its rows.
@@ -51,7 +55,13 @@ impl History {
     /// `loaded_at` is the last that the manifest knows of.
     pub fn new(table: Arc<TableSchema>, claimed: &Claimed, loaded_at: Option<Time>) -> Self {
         let newest = claimed.newest;
-        Self { table, newest, loaded_at: claimed.loaded_at.max(loaded_at), unindexed_until: newest }
+        Self {
+            table,
+            newest,
+            loaded_at: claimed.loaded_at.max(loaded_at),
+            unindexed_until: newest,
+            changed_at: Mutex::default(),
+        }
     }
 
     /// For once the sink has acknowledged it.
@@ -59,6 +69,10 @@ impl History {
         self.newest = self.newest.max(Some(addition.newest));
         self.loaded_at = Some(addition.loaded_at);
         self.unindexed_until = self.unindexed_until.max(addition.unindexed);
+        self.changed_at
+            .get_mut()
+            .expect("no panic")
+            .take_if(|(version, _)| Some(*version) <= addition.unindexed);
     }
 
     /// The merge that adds the `chosen` of these changes, which must be in their order.
@@ -93,7 +107,7 @@ impl History {
         columns.resize_with(self.table.op_at(), || new_null_array(&DataType::Utf8, count));
         let name = |op: &Op| match (op, changes.origin) {
             (Op::Delete, _) => "delete",
-            (_, Origin::Scan) => "snapshot",
+            (_, Origin::Scan) => SNAPSHOT,
             (Op::Insert, _) => "insert",
             (Op::Update, _) => "update",
         };

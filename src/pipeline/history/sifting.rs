@@ -2,16 +2,14 @@
 //! and the rest are looked up in the history, where their commit times say where to look.
 
 use anyhow::Result;
-use arrow_array::RecordBatch;
 use hashbrown::{HashMap, HashSet, HashTable};
 
-use super::{Addition, History};
+use super::{Addition, History, lookup::Lookup};
 use crate::{
-    model::{Changes, Key, Op, Origin, Version, versions_of},
+    model::{Changes, Key, Op, Origin, Version},
     pipeline::context::Context,
     platform::cpu,
-    scan::fingerprints,
-    sink::{Selection, Versions},
+    sink::Versions,
     state::{Entry, Merge, TableIndex, Thresholds, Winner},
 };
 
@@ -34,6 +32,7 @@ impl Sifting<'_> {
         self.drop_trimmed(merge, &mut changes).await?;
         self.drop_held(merge, &mut changes).await?;
         self.drop_restated(merge, &mut changes).await?;
+        self.drop_unreadable(&mut changes);
         self.drop_refused(merge, &mut changes);
         if !merge.table.has_key() {
             merge.counts.applied =
@@ -44,7 +43,9 @@ impl Sifting<'_> {
         if changes.is_empty() {
             return Ok(None);
         }
-        let (unindexed, disagrees) = self.below_the_floor(&changes)?;
+        let unindexed =
+            changes.iter().filter(|it| self.is_below_the_floor(it)).map(|change| change.version).max();
+        let disagrees = self.disagrees(&changes)?;
         let now = self.context.clock.now();
         let (merge, addition) = cpu::in_place(|| self.history.append(&merge.changes, changes, now));
         Ok(Some((merge, Addition { unindexed, disagrees, ..addition })))
@@ -74,12 +75,11 @@ impl Sifting<'_> {
             seen.insert_unique(hash(&all[at]), at as u32, |&at| hash(&all[at as usize]));
         }
         for (changes, part) in merge.changes.iter().zip(0..).filter(|(it, _)| it.origin != Origin::Scan) {
-            for (((&key, &op), version), row) in
-                changes.keys.iter().zip(&changes.ops).zip(changes.versions()).zip(0..)
-            {
-                let change = Winner { key, version, op, origin: changes.origin, part, row, replaces: None };
-                let is_same = |&at: &u32| (all[at as usize].key, all[at as usize].version) == (key, version);
-                if Some(version) > self.unreadable_until && seen.find(hash(&change), is_same).is_none() {
+            for change in Winner::each_of(changes, part) {
+                let is_same = |&at: &u32| {
+                    (all[at as usize].key, all[at as usize].version) == (change.key, change.version)
+                };
+                if seen.find(hash(&change), is_same).is_none() {
                     all.push(change);
                     seen.insert_unique(hash(&change), all.len() as u32 - 1, |&at| hash(&all[at as usize]));
                 }
@@ -100,7 +100,7 @@ impl Sifting<'_> {
             return Ok(());
         }
         let old: Vec<_> = changes.iter().copied().filter(is_old).collect();
-        let stored = self.stored_versions(merge, &old, Versions::UpTo(limit)).await?;
+        let stored = self.lookup(&merge.changes).versions(&old, Versions::UpTo(limit)).await?;
         let mut last = HashMap::new();
         for (key, version) in old.iter().map(|change| (change.key, change.version)).chain(stored) {
             let known = last.entry(key).or_insert(version);
@@ -123,40 +123,43 @@ impl Sifting<'_> {
             });
         }
         let versions = Versions::Each(suspects.iter().map(|change| change.version).collect());
-        let held: HashSet<_> = self.stored_versions(merge, &suspects, versions).await?.into_iter().collect();
+        let held: HashSet<_> =
+            self.lookup(&merge.changes).versions(&suspects, versions).await?.into_iter().collect();
         changes.retain(|change| !(is_late(change) && held.contains(&(change.key, change.version))));
         Ok(())
     }
 
-    /// A scan may write a row at the version that it has already. That is history only if it says something else.
+    /// A scan may write a row at a version that the history has of it. That is news only if it says something else.
     async fn drop_restated(&self, merge: &Merge, changes: &mut Vec<Winner>) -> Result<()> {
-        let is_tie = |change: &Winner| {
-            change.op != Op::Delete && change.replaces.is_some_and(|entry| entry.version == change.version)
-        };
-        let ties: Vec<_> = changes.iter().copied().filter(is_tie).collect();
-        if ties.is_empty() {
-            return Ok(());
+        let lookup = self.lookup(&merge.changes);
+        let mut ties = Vec::new();
+        let scanned: Vec<_> =
+            changes.iter().copied().filter(|change| change.origin == Origin::Scan).collect();
+        for run in scanned.chunk_by(|a, b| a.version == b.version) {
+            let version = run[0].version;
+            let is_blind = Some(version) <= self.history.unindexed_until;
+            let unindexed = if is_blind { lookup.changed_at(version).await? } else { Default::default() };
+            let is_tie = |change: &&Winner| {
+                change.replaces.is_some_and(|entry| entry.version == version)
+                    || unindexed.contains(&change.key)
+            };
+            ties.extend(run.iter().filter(is_tie));
         }
-        let (table, history, seed) = (&merge.table, &self.history.table, self.context.writer.seed);
-        let versions = Versions::Each(ties.iter().map(|change| change.version).collect());
-        let mut last = HashMap::new();
-        for rows in self.recall(merge, &ties, Selection { versions, ..Selection::default() }).await? {
-            let facts = history.load_times(&rows).into_iter().zip(history.deletes_among(&rows));
-            let entries = fingerprints(table, &table.without_history_columns(&rows), seed);
-            for ((key, entry), (loaded_at, is_delete)) in
-                history.keys_of(&rows, seed).into_iter().zip(entries).zip(facts)
-            {
-                let row = (loaded_at, (!is_delete).then_some(entry.slot.0));
-                let known = last.entry((key, entry.version)).or_insert(row);
-                *known = row.max(*known);
-            }
-        }
-        changes.retain(|change| {
-            let held = last.get(&(change.key, change.version)).and_then(|(_, fingerprint)| *fingerprint);
-            let row = || merge.changes[change.part as usize].rows.slice(change.row as usize, 1);
-            !is_tie(change) || held != Some(fingerprints(table, &row(), seed)[0].slot.0)
-        });
+        let same = ties.iter().zip(lookup.says_the_same(&ties).await?).filter(|(_, is_same)| *is_same);
+        let same: HashSet<_> = same.map(|(tie, _)| (tie.part, tie.row)).collect();
+        changes.retain(|change| !same.contains(&(change.part, change.row)));
         Ok(())
+    }
+
+    /// These are lost to the history, so someone is told.
+    fn drop_unreadable(&self, changes: &mut Vec<Winner>) {
+        let is_unreadable = |change: &mut Winner| {
+            Some(change.version) <= self.unreadable_until && change.origin != Origin::Scan
+        };
+        let versions: Vec<_> = changes.extract_if(.., is_unreadable).map(|change| change.version).collect();
+        if let Some((first, last)) = versions.iter().min().zip(versions.iter().max()) {
+            self.context.lease.change().note_history_gap(&self.index.table.name, *first, *last);
+        }
     }
 
     /// The history takes nothing of a key whose newest change is a dead letter. Each of the others becomes one too,
@@ -185,17 +188,36 @@ impl Sifting<'_> {
         merge.refused.extend(more);
     }
 
-    /// The highest of the versions that the table drops, and whether any contradicts the table.
-    fn below_the_floor(&self, changes: &[Winner]) -> Result<(Option<Version>, bool)> {
-        let floor = self.thresholds.floor.filter(|_| self.history.table.has_key());
-        let is_dropped = |change: &Winner| Some(change.version) <= floor && change.origin != Origin::Scan;
-        let dropped: Vec<_> = changes.iter().copied().filter(is_dropped).collect();
-        let contradicts = |(change, entry): (&Winner, Option<Entry>)| {
-            entry.is_none_or(|entry| entry.version < change.version)
-                && (change.op != Op::Delete || entry.is_some_and(|entry| entry.is_live()))
+    /// Whether the table does not take this change.
+    fn is_below_the_floor(&self, change: &Winner) -> bool {
+        self.history.table.has_key()
+            && Some(change.version) <= self.thresholds.floor
+            && change.origin != Origin::Scan
+    }
+
+    /// Whether one of these will be its key's newest version, though the table has something else.
+    fn disagrees(&self, changes: &[Winner]) -> Result<bool> {
+        let aligned_at = self
+            .context
+            .lease
+            .manifest()
+            .table(&self.index.table.name)
+            .history
+            .as_ref()
+            .and_then(|it| it.aligned_at);
+        let is_old = |change: &Winner| self.is_below_the_floor(change) || Some(change.version) < aligned_at;
+        let old: Vec<_> = changes.iter().copied().filter(is_old).collect();
+        let contradicts = |(change, entry): (&Winner, Option<Entry>)| match entry {
+            // The history may lack a delete from before its time.
+            Some(entry) if entry.version >= change.version => {
+                !entry.is_live() && change.op != Op::Delete && Some(entry.version) <= aligned_at
+            }
+            _ => {
+                self.is_below_the_floor(change)
+                    && (change.op != Op::Delete || entry.is_some_and(|it| it.is_live()))
+            }
         };
-        let disagrees = dropped.iter().zip(self.entries(&dropped)?).any(contradicts);
-        Ok((dropped.iter().map(|change| change.version).max(), disagrees))
+        Ok(old.iter().zip(self.entries(&old)?).any(contradicts))
     }
 
     fn entries(&self, changes: &[Winner]) -> Result<Vec<Option<Entry>>> {
@@ -203,43 +225,29 @@ impl Sifting<'_> {
         Ok(cpu::in_place(|| self.index.keys.get_all(&keys))?)
     }
 
-    /// Those of these changes' keys.
-    async fn stored_versions(
-        &self,
-        merge: &Merge,
-        changes: &[Winner],
-        versions: Versions,
-    ) -> Result<Vec<(Key, Version)>> {
-        let history = &self.history.table;
-        let columns = Some(history.key.iter().copied().chain([history.version_at()]).collect());
-        let mut found = Vec::new();
-        for rows in self.recall(merge, changes, Selection { keys: None, versions, columns }).await? {
-            found
-                .extend(history.keys_of(&rows, self.context.writer.seed).into_iter().zip(versions_of(&rows)));
-        }
-        Ok(found)
+    fn lookup<'s>(&'s self, parts: &'s [Changes]) -> Lookup<'s> {
+        Lookup { context: self.context, table: &self.index.table, history: self.history, parts }
     }
 
-    /// Narrows the selection to these changes' keys. Without a key, a version is one transaction, and narrow enough.
-    async fn recall(
-        &self,
-        merge: &Merge,
-        changes: &[Winner],
-        mut selection: Selection,
-    ) -> Result<Vec<RecordBatch>> {
-        if changes.is_empty() || self.history.newest.is_none() {
-            return Ok(Vec::new());
+    /// A lookback reads the same rows again and again. Returns the parts without those that have not changed, or None
+    /// if there are none.
+    pub async fn without_unchanged(&self, parts: &[Changes]) -> Result<Option<Vec<Changes>>> {
+        let mut scanned = Vec::new();
+        for (changes, part) in parts.iter().zip(0..).filter(|(it, _)| it.origin == Origin::Scan) {
+            let entries = self.index.keys.get_all(&changes.keys)?;
+            for (change, entry) in Winner::each_of(changes, part).zip(entries) {
+                scanned
+                    .extend(entry.filter(Entry::is_live).map(|it| Winner { version: it.version, ..change }));
+            }
         }
-        let places: Vec<_> =
-            changes.iter().map(|change| (change.part as usize, change.row as usize)).collect();
-        let gather = |&at: &usize| {
-            let columns: Vec<_> =
-                merge.changes.iter().map(|part: &Changes| &**part.rows.column(at)).collect();
-            arrow_select::interleave::interleave(&columns, &places)
-        };
-        if merge.table.has_key() {
-            selection.keys = Some(merge.table.key.iter().map(gather).collect::<Result<_, _>>()?);
+        let are_same = self.lookup(parts).says_the_same(&scanned).await?;
+        if !are_same.contains(&true) {
+            return Ok(None);
         }
-        self.context.sink.recall(&self.history.table, &selection).await
+        let mut stay: Vec<_> = parts.iter().map(|changes| vec![true; changes.keys.len()]).collect();
+        for (change, is_same) in scanned.iter().zip(are_same) {
+            stay[change.part as usize][change.row as usize] = !is_same;
+        }
+        Ok(Some(parts.iter().zip(stay).map(|(changes, stay)| changes.filter(&stay)).collect()))
     }
 }

@@ -104,9 +104,8 @@ impl HistoryOpener<'_> {
             opened.restated =
                 restated.with_context(|| format!("cannot seed {}", opened.history.table.target))?;
         }
-        let is_left = !opened.restated.is_empty()
-            || !table.pending_deletes.is_empty()
-            || context.lease.manifest().awaits_scan(name);
+        let is_left =
+            !opened.restated.is_empty() || !table.pending_deletes.is_empty() || context.awaits_scan(name);
         opened.agreement = Some(if is_left { Agreement::Unsure } else { Agreement::Sure });
         Ok(())
     }

@@ -201,11 +201,12 @@ impl Table {
     /// It must also have all that was read, when it is closed for that.
     pub fn is_alignment_due(&self) -> bool {
         let is_rested = Instant::now() >= self.aligns_again_at || !self.context.until.is_service();
-        !self.agrees_with_history()
-            && is_rested
-            && self.is_following()
-            && !self.has_rows_to_remove()
-            && !self.context.lease.manifest().awaits_scan(&self.name)
+        !self.agrees_with_history() && is_rested && self.is_complete()
+    }
+
+    /// Whether it is following, with no scan and nothing from its opening left to do.
+    pub fn is_complete(&self) -> bool {
+        self.is_following() && !self.has_rows_to_remove() && !self.context.awaits_scan(&self.name)
     }
 
     fn occasion(&self) -> Occasion {
@@ -228,9 +229,17 @@ impl Table {
         let mut erased_versions = 0;
         if let Some(OpenedHistory { history, claimed, agreement, restated }) = history {
             lease.change().note_history(&self.name, history.newest, history.loaded_at);
-            agreement.into_iter().for_each(|agreement| lease.change().note_agreement(&self.name, agreement));
+            agreement.into_iter().for_each(|agreement| {
+                lease.change().note_agreement(&self.name, agreement, open.index.newest)
+            });
             erased_versions = claimed.erased_versions;
             still_held.extend(claimed.still_held);
+            still_held.extend(claimed.has_unkeyed_rows.then(|| {
+                format!(
+                    "{} has versions from before its key changed, which no key finds",
+                    history.table.target
+                )
+            }));
             open.pending.extend(restated);
             open.history = Some(history);
         }
@@ -279,26 +288,44 @@ impl Table {
         Ok(merge)
     }
 
-    /// What its history lacks of the changes of a merge that has yet to be applied.
+    /// None without a history.
+    fn sifting<'s>(&'s self, ceiling: Version, refused: &'s HashMap<Key, String>) -> Option<Sifting<'s>> {
+        let Open { index, history, .. } = self.open()?;
+        let doubt = self.context.lease.manifest().table(&self.name).doubt;
+        // No scan stands in for the records of a table without a key, so only the risk of a leak drops them.
+        let doubt = doubt.filter(|_| index.table.has_key() || index.table.has_column_list);
+        Some(Sifting {
+            context: &self.context,
+            history: history.as_ref()?,
+            index,
+            thresholds: self.thresholds(ceiling),
+            unreadable_until: doubt.map(|doubt| doubt.unreadable_until()),
+            refused,
+        })
+    }
+
+    /// What its history lacks of the changes of a merge that has yet to be applied. That merge is planned again if
+    /// it has rows of a lookback that are no news.
     pub async fn sift(
         &self,
         merge: &mut Merge,
         refused: &HashMap<Key, String>,
     ) -> Result<Option<(Merge, Addition)>> {
-        let Some(Open { index, history: Some(history), .. }) = self.open() else { return Ok(None) };
-        let doubt = self.context.lease.manifest().table(&self.name).doubt;
-        // No scan stands in for the records of a table without a key, so only the risk of a leak drops them.
-        let doubt = doubt.filter(|_| index.table.has_key() || index.table.has_column_list);
-        let sifting = Sifting {
-            context: &self.context,
-            history,
-            index,
-            thresholds: self.thresholds(merge.ceiling),
-            unreadable_until: doubt.map(|doubt| doubt.unreadable_until()),
-            refused,
+        let Some(sifting) = self.sifting(merge.ceiling, refused) else { return Ok(None) };
+        let is_lookback = merge.table.lookback.is_some()
+            && !self.has_rows_to_remove()
+            && self.context.lease.manifest().table(&self.name).load.running.is_none();
+        let sifted = async {
+            if is_lookback && let Some(changed) = sifting.without_unchanged(&merge.changes).await? {
+                *merge = Merge {
+                    counts: merge.counts,
+                    ..self.merge(changed.into(), false, merge.ceiling, refused)?
+                };
+            }
+            sifting.run(merge).await
         };
-        let sifted = timeout(STEP_LIMIT, sifting.run(merge)).await.context("no answer").flatten();
-        sifted.with_context(|| format!("cannot look up versions in {}", history.table.target))
+        let sifted = timeout(STEP_LIMIT, sifted).await.context("no answer").flatten();
+        sifted.with_context(|| format!("cannot look up versions in {}", sifting.history.table.target))
     }
 
     /// Records a merge that the sink has acknowledged.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use futures::TryStreamExt;
-use iceberg::spec::{Operation, PrimitiveLiteral};
+use iceberg::spec::{DataFile, Operation, PrimitiveLiteral};
 use roaring::RoaringBitmap;
 
 use super::{
@@ -16,7 +16,7 @@ use super::{
 use crate::{
     model::{Cell, Cells, KeySeed, Version, versions_of},
     sink::{Selection, Versions, Writer},
-    state::{Newest, Rank},
+    state::Newest,
 };
 
 pub type Positions = BTreeMap<FileId, RoaringBitmap>;
@@ -43,6 +43,13 @@ impl Table {
         Ok(highest)
     }
 
+    /// Whether any file may have a row that lacks a column of the key.
+    pub fn may_lack_keys(&self) -> bool {
+        let key = &self.layout.key.ids[..self.schema.key.len()];
+        let nulls = |file: &DataFile| key.iter().any(|id| file.null_value_counts().get(id) != Some(&0));
+        self.inventory.data.values().any(|data| nulls(&data.entry.file))
+    }
+
     /// Finds the rows that were superseded at or before `limit`. Without a key, those are all up to it.
     pub fn find_superseded(
         &self,
@@ -52,7 +59,8 @@ impl Table {
         let (schema, files, budget) =
             (self.schema.clone(), self.files.clone(), self.context.trimming.clone());
         let columns = Some(Newest::columns(&schema));
-        let search = self.search(&Selection { keys: None, versions: Versions::UpTo(limit), columns });
+        let search =
+            self.search(&Selection { versions: Versions::UpTo(limit), columns, ..Selection::default() });
         async move {
             let mut newest = None;
             if schema.has_key() {
@@ -64,15 +72,13 @@ impl Table {
             let mut found = Positions::new();
             while let Some(group) = groups.try_next().await? {
                 for live in group {
-                    let ranks = match &newest {
-                        Some(newest) => newest.rank(&live.rows)?.1,
-                        None => vec![Rank::Superseded; live.positions.len()],
-                    };
-                    for ((position, version), rank) in
-                        live.positions.iter().zip(versions_of(&live.rows)).zip(ranks)
-                    {
-                        if version <= limit && rank == Rank::Superseded {
-                            found.entry(live.file).or_default().insert(*position);
+                    let ranks = newest.as_ref().map(|newest| newest.rank(&live.rows)).transpose()?;
+                    for (row, version) in versions_of(&live.rows).enumerate() {
+                        let mut judged = newest.iter().zip(&ranks);
+                        if version <= limit
+                            && judged.all(|(newest, (_, ranks))| newest.is_superseded(ranks[row]))
+                        {
+                            found.entry(live.file).or_default().insert(live.positions[row]);
                         }
                     }
                 }

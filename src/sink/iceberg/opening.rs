@@ -107,6 +107,7 @@ impl Table {
             claimed.still_held = table.drop_the_past(writer).await?;
         }
         if schema.is_history() {
+            claimed.has_unkeyed_rows = table.may_lack_keys();
             claimed.newest = table.highest(schema.version_at()).await?.map(Version);
             claimed.loaded_at =
                 table.highest(schema.loaded_at()).await?.and_then(Time::from_timestamp_micros);

@@ -46,6 +46,12 @@ pub async fn open(
     let mut claimed = Claimed::default();
     if !erased.is_empty() {
         claimed.erased_versions = erase(database, history, erased, seed, beat).await?;
+        let sql = format!(
+            "SELECT EXISTS (SELECT FROM {} t WHERE {})",
+            quoted_table(&history.target),
+            lacks_key(history, "t")
+        );
+        claimed.has_unkeyed_rows = database.query(&sql, &[]).await?[0].get(0);
     }
     let sql = format!(
         "SELECT max({VERSION_COLUMN}), (extract(epoch FROM max({LOADED_AT_COLUMN})) * 1000000)::bigint FROM {}",
@@ -133,6 +139,15 @@ fn trim(history: &TableSchema, Version(limit): Version) -> String {
         .collect();
     format!(
         "{old} AND EXISTS (SELECT FROM {name} n WHERE {same_key} n.{VERSION_COLUMN} <= {limit}
-             AND (n.{VERSION_COLUMN}, n.{LOADED_AT_COLUMN}) > (t.{VERSION_COLUMN}, t.{LOADED_AT_COLUMN}))"
+             AND (n.{VERSION_COLUMN}, n.{LOADED_AT_COLUMN}) > (t.{VERSION_COLUMN}, t.{LOADED_AT_COLUMN}));
+         {old} AND {} AND EXISTS (SELECT FROM {name} n WHERE n.{VERSION_COLUMN} <= {limit} AND NOT {})",
+        lacks_key(history, "t"),
+        lacks_key(history, "n")
     )
+}
+
+/// [`TableSchema::lacks_key`] for a row that is called `row`.
+fn lacks_key(history: &TableSchema, row: &str) -> String {
+    let nulls = history.key_columns().map(|column| format!("{row}.{} IS NULL", quoted(&column.sink_name)));
+    format!("({})", nulls.collect::<Vec<_>>().join(" OR "))
 }

@@ -18,7 +18,10 @@ use crate::{
         literal::literal,
         quoted, quoted_table, sqlstate, unconstrained,
     },
-    model::{Cells, Column, ColumnNumber, Identity, Kind, RESCUED_COLUMN, TableSchema, VERSION_COLUMN},
+    model::{
+        Cells, Column, ColumnNumber, Identity, Kind, OP_COLUMN, RESCUED_COLUMN, SNAPSHOT, TableSchema,
+        VERSION_COLUMN,
+    },
     normalize::columns_of,
     platform::cpu,
     sink::{Reader, RowStream, Selection, Sieve, Versions},
@@ -100,6 +103,9 @@ impl Query {
                 listed.push((VERSION_COLUMN.into(), "bigint".into()));
                 parameters.push(versions.iter().map(|version| Some(version.0.to_string())).collect());
             }
+        }
+        if selection.without_snapshots {
+            condition += &format!(" AND {OP_COLUMN} <> '{SNAPSHOT}'");
         }
         if !listed.is_empty() {
             condition += &format!(" AND {}", is_listed(&listed));

@@ -6,20 +6,14 @@ use crate::{
     store::{Erasing, Erasure, ledger::LedgerFile, letters::LetterFile},
 };
 
-/// A set of parked pieces that holds an erased row.
-pub struct ErasedPieces {
-    pub chunk: ChunkId,
-    /// Its other pieces are dropped when they come. Otherwise they may be a new row's, and end as a dead letter.
-    pub is_past: bool,
-}
-
 pub struct ErasureStart {
     pub erasing: Erasing,
     /// With the keys of all earlier erasures.
     pub erased: Option<LedgerFile>,
     /// All that are left.
     pub letters: Vec<LetterFile>,
-    pub pieces: Vec<ErasedPieces>,
+    /// Sets of pieces that hold an erased row. Their other pieces are dropped when they come.
+    pub pieces: Vec<ChunkId>,
     pub so_far: Erasure,
 }
 
@@ -29,8 +23,8 @@ impl Change<'_> {
         let ErasureStart { erasing, erased, letters, pieces, so_far } = start;
         self.0.letters = letters;
         for reading in self.readings() {
-            for ErasedPieces { chunk, is_past } in &pieces {
-                if reading.parked.remove(chunk).is_some() && *is_past {
+            for chunk in &pieces {
+                if reading.parked.remove(chunk).is_some() {
                     reading.completed_chunks.insert(chunk.clone(), now);
                 }
             }

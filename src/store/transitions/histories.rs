@@ -50,9 +50,16 @@ impl Change<'_> {
         self.table(name).unsettle_history();
     }
 
-    pub fn note_agreement(mut self, name: &TableName, agreement: Agreement) {
+    pub fn note_agreement(mut self, name: &TableName, agreement: Agreement, aligned_at: Version) {
         if let Some(history) = &mut self.table(name).history {
             history.agreement = agreement;
+            history.aligned_at = history.aligned_at.max(Some(aligned_at));
+        }
+    }
+
+    pub fn note_history_gap(mut self, name: &TableName, first: Version, last: Version) {
+        if let Some(HistoryState { gap, .. }) = &mut self.table(name).history {
+            *gap = Some(gap.map_or((first, last), |earlier| (earlier.0.min(first), earlier.1.max(last))));
         }
     }
 }

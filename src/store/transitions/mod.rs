@@ -18,7 +18,7 @@ mod tombstones;
 use std::sync::MutexGuard;
 
 pub use batches::{Committed, NewPiece, Receipts, Remembered, TableRecord};
-pub use erasures::{ErasedPieces, ErasureStart};
+pub use erasures::ErasureStart;
 pub use scans::{LoadPlan, ScanStart};
 
 use super::{Checkpoint, LaneId, Manifest, Reading, TableState, letters::LetterFile};

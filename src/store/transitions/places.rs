@@ -27,6 +27,7 @@ impl Change<'_> {
             let Some(state) = self.0.tables.get_mut(name).filter(|_| !was_asked_for) else { continue };
             state.is_approved |= !std::mem::take(&mut state.holds).is_empty();
             state.mistyped.clear();
+            state.history.iter_mut().for_each(|history| history.gap = None);
         }
         self.finish(request);
     }
