@@ -12,6 +12,7 @@ const ROW_GROUP: usize = 3;
 const FETCH: usize = 15;
 /// No less than a batch, since a recovery takes twice this to hold both.
 const HELD: usize = 16;
+const RECENT: usize = 6;
 /// Memory that is free but that the allocator cannot give back.
 const SLACK: usize = 12;
 
@@ -22,6 +23,7 @@ pub struct Limits {
     pub spill_folder: PathBuf,
     pub(super) fetches: bool,
     pub(super) holds: bool,
+    pub(super) keeps_history: bool,
 }
 
 impl Limits {
@@ -30,7 +32,9 @@ impl Limits {
         let batches = BATCH * 5 / 2;
         // A compaction reads two and fills another, while a commit fills a fourth.
         let row_groups = 4 * ROW_GROUP;
-        let optional = usize::from(self.fetches) * FETCH + usize::from(self.holds) * HELD;
+        let optional = usize::from(self.fetches) * FETCH
+            + usize::from(self.holds) * HELD
+            + usize::from(self.keeps_history) * RECENT;
         let total = INDEX + batches + row_groups + optional + SLACK;
         (self.memory - PROGRAM_BYTES.min(self.memory / 4 * 3)) / total * weight
     }
@@ -45,6 +49,11 @@ impl Limits {
 
     pub fn row_group_bytes(&self) -> usize {
         self.share(ROW_GROUP)
+    }
+
+    /// For the versions that histories have last been given.
+    pub fn recent_bytes(&self) -> usize {
+        self.share(RECENT)
     }
 
     /// For replies from Kinesis.

@@ -42,18 +42,21 @@ fn config(mut root: Section, folder: &Path) -> Config {
     let (source, commit) = (source(&mut from, folder), commit(root.section("commit"), &sink));
     let tables = tables(root.section("table"));
     let holds = commit.whole_transactions || tables.values().any(|table| table.interval.is_some());
+    let filter = filter(root.section("tables"));
+    let keeps_history =
+        !filter.history.is_empty() || tables.values().any(|table| table.history == Some(true));
     let config = Config {
         start: from.parsed("start", str::parse).unwrap_or(Start::Earliest),
         upstream: upstream(&mut from),
         schema: schema(&mut shape, folder),
         pauses_before_discarding: shape.choice("on_change", &["follow", "pause"]) == "pause",
         database: database(root.section("database")),
-        filter: filter(root.section("tables")),
+        filter,
         tables,
         state: location(&mut state, "url", "state", folder),
         kms_keys: KmsKeys { source: kms_key(&mut from), state: kms_key(&mut state), sink: kms_key(&mut to) },
         keep_tombstones: state.duration("keep_tombstones").unwrap_or(14 * DAY),
-        limits: limits(root.section("limits"), folder, &source, holds),
+        limits: Limits { holds, keeps_history, ..limits(root.section("limits"), folder, &source) },
         source,
         commit,
         sink,
@@ -260,7 +263,7 @@ fn commit(mut section: Section, sink: &SinkConfig) -> CommitConfig {
     }
 }
 
-fn limits(mut section: Section, folder: &Path, source: &SourceConfig, holds: bool) -> Limits {
+fn limits(mut section: Section, folder: &Path, source: &SourceConfig) -> Limits {
     let size = |text: &str| match text.parse::<bytesize::ByteSize>() {
         Ok(size) if size.0 >= 64_000_000 => Ok(size.0 as usize),
         _ => Err("expected a size of at least 64MiB, as \"512MiB\""),
@@ -270,7 +273,8 @@ fn limits(mut section: Section, folder: &Path, source: &SourceConfig, holds: boo
         dead_letters: section.count("dead_letters").unwrap_or(100_000),
         spill_folder: section.text("spill_folder").map_or_else(std::env::temp_dir, |path| folder.join(path)),
         fetches: matches!(source, SourceConfig::Kinesis(_)),
-        holds,
+        holds: false,
+        keeps_history: false,
     }
 }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio_util::sync::CancellationToken;
 
-use super::{Pipeline, Until};
+use super::{Pipeline, Until, history::Room};
 use crate::{
     config::Config,
     model::{Clock, TableName, Version},
@@ -30,6 +30,8 @@ pub struct Context {
     pub writer: Writer,
     /// Memory for all indexes.
     pub budget: Arc<Budget>,
+    /// Memory for the versions that histories remember.
+    pub recent: Arc<Room>,
     /// Memory for the tables that are being opened.
     pub openings: Gate,
     pub clock: Clock,
@@ -57,6 +59,7 @@ impl Context {
                 lease: lease.clone(),
             },
             budget: Budget::new(config.limits.index_bytes(), config.limits.spill_folder.clone()),
+            recent: Room::new(config.limits.recent_bytes()),
             openings: Gate::new(OPENINGS_AT_ONCE),
             clock: clock.clone(),
             board: board.clone(),

@@ -6,6 +6,7 @@
 mod chunks;
 mod cloud;
 mod database;
+mod history;
 #[expect(dead_code, reason = "shared with the integration tests")]
 #[path = "../it/support/http.rs"]
 mod http;
@@ -27,12 +28,13 @@ const FILE_RECORDS: usize = 250_000;
 const ROUNDS: usize = 3;
 
 fn main() {
-    let all: [(&str, fn()); 12] = [
+    let all: [(&str, fn()); 13] = [
         ("orders", orders),
         ("shapes", shapes),
         ("kinesis", kinesis),
         ("freshness", freshness),
         ("large", large),
+        ("history", history::rate_and_length),
         ("postgres", database::sink),
         ("scan", database::scan),
         ("cloud", cloud::sizes),
@@ -166,8 +168,8 @@ fn freshness() {
 
 /// The stream would not fit in the page cache, so it is written in stages while the worker is
 /// paused, and the clock with it.
-fn staged(shape: Shape, settings: &str) -> (Folder, Workload, usize, Usage) {
-    let (folder, mut workload) = (Folder::new(&shape.schema()), Workload::new(shape));
+fn staged(mut workload: Workload, settings: &str) -> (Folder, Workload, usize, Usage) {
+    let folder = Folder::new(&workload.schema());
     let (mut worker, mut records) = (folder.start("run", settings), 0);
     loop {
         let written = worker.paused(|| {
@@ -205,7 +207,8 @@ fn large() {
     let (mut runs, mut last) = (cases.map(|_| (0, Vec::new())), None);
     for _ in 0..rounds {
         for ((shape, memory), (records, usages)) in cases.iter().zip(&mut runs) {
-            let (folder, workload, read, usage) = staged(*shape, &format!("LIMITS__MEMORY={memory}"));
+            let (folder, workload, read, usage) =
+                staged(Workload::new(*shape), &format!("LIMITS__MEMORY={memory}"));
             eprintln!("  {} keys in {memory}: {usage}", shape.keys);
             usages.push(usage);
             (*records, last) = (read, Some((folder, workload)));

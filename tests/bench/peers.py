@@ -118,8 +118,11 @@ def run_spark(files: list[Path], scratch: str) -> Result:
 
 def read_mirror(name: str, root: Path, scratch: str) -> Result:
     catalog = sqlite3.connect(root / "warehouse/catalog.db")
-    locations = [row[0] for row in catalog.execute("SELECT metadata_location FROM iceberg_tables")]
+    listing = "SELECT metadata_location FROM iceberg_tables WHERE (table_name LIKE '%history') = ?"
+    locations = [row[0] for row in catalog.execute(listing, [name == "history"])]
     db, scans = connect(), [f"iceberg_scan('{location}')" for location in locations]
+    if name == "history":
+        return {"versions": db.sql(f"SELECT count(*), count(DISTINCT _cdc_ts_ns) FROM {scans[0]}").fetchone()}
     if name == "check":
         tallies = [db.sql(TALLY.format(scan)).fetchone() for scan in scans]
         compactions = Path(locations[0].removeprefix("file://")).read_text().count('"replace"')

@@ -42,6 +42,8 @@ struct Change {
 
 pub struct Workload {
     shape: Shape,
+    /// By how many places a record may be late. Without it, a fifth of the stream.
+    lateness: Option<usize>,
     rng: SmallRng,
     made: usize,
     /// Each key's last change, while it is live.
@@ -65,11 +67,20 @@ impl Workload {
     pub fn new(shape: Shape) -> Self {
         Self {
             shape,
+            lateness: None,
             rng: SmallRng::seed_from_u64(1),
             made: 0,
             live: vec![ABSENT; shape.keys],
             on_the_way: BinaryHeap::new(),
         }
+    }
+
+    pub fn late_by(self, places: usize) -> Self {
+        Self { lateness: Some(places), ..self }
+    }
+
+    pub fn schema(&self) -> String {
+        self.shape.schema()
     }
 
     pub fn extend(&mut self, changes: usize) {
@@ -100,8 +111,10 @@ impl Workload {
             _ if self.rng.random_bool(0.1) => 'd',
             _ => 'u',
         };
-        let (change, far) =
-            (Change { number: self.made as u32, key: key as u32, op }, self.shape.changes / 5);
+        let (change, far) = (
+            Change { number: self.made as u32, key: key as u32, op },
+            self.lateness.unwrap_or(self.shape.changes / 5),
+        );
         self.live[key] = if op == 'd' { ABSENT } else { change.number };
         let delay = if self.rng.random_bool(0.01) { far } else { 200 };
         self.on_the_way.push(Reverse((self.made + self.rng.random_range(0..delay), change)));

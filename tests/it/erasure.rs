@@ -65,7 +65,8 @@ fn a_deleted_rows_past_goes_for_good_and_a_live_one_is_refused(new: fn(&str) -> 
     ]);
     project.mirror(&[&parked[..2], &others_parked[..2], &[set("zz-secret", 20)]].concat());
     assert_mentions(&project.exits(3, &format!("erase t {KEY}")), &["nothing was erased", "live"]);
-    project.mirror(&[unset("zz-secret", 30)]);
+    // It reads the stream first.
+    project.feed(&[unset("zz-secret", 30)]);
     assert!(everything(project).contains("zz-secret"));
 
     let outcome = project.json(&format!("erase t {KEY} --json")).remove(0);
@@ -80,7 +81,7 @@ fn a_deleted_rows_past_goes_for_good_and_a_live_one_is_refused(new: fn(&str) -> 
     project.mirror(
         &[&parked[2..], &others_parked[2..], &[set("zz-secret", 20), unset("zz-secret", 30)]].concat(),
     );
-    project.mirror(&[set("zz-secret", 15)]);
+    project.mirror(&[set("zz-secret", 15), from_the_future("zz-secret")]);
     assert!(!everything(project).contains("zz-secret"));
     project.mirror(&[set("zz-secret", 40), set("zz-secret", 10)]);
     let mut left =
@@ -118,6 +119,10 @@ fn it_says_what_s3_tables_keeps_and_refuses_a_paused_table() {
     let project = in_rest_catalog(Project::new(SCHEMA, ""), "s3tables", None);
     project.mirror(&[set("zz-secret", 10), unset("zz-secret", 20)]);
     assert_mentions(&project.exits(0, &format!("erase t {KEY}")), &["Still held: S3 Tables"]);
+    assert_mentions(
+        &project.exits(0, "erase t typo,2026-01-02"),
+        &["No delete is known of (typo,2026-01-02)"],
+    );
     project.exits(0, "pause t");
     assert_mentions(&project.exits(3, &format!("erase t {KEY}")), &["paused"]);
     assert_mentions(&project.exits(2, "erase t someone"), &["(email, at)", "1 values"]);

@@ -47,6 +47,8 @@ on_each!(
     [
         it_agrees_after_a_load_a_repair_and_changes_below_the_floor,
         it_follows_migrations_and_outlives_its_table,
+        a_narrower_key_does_not_join_old_rows,
+        a_lookback_adds_only_rows_that_have_changed,
     ]
 );
 
@@ -180,8 +182,10 @@ fn turning_it_on_seeds_it_and_turning_it_on_again_fills_in_what_it_missed(new: N
         delete(4, 11),
     ]);
     project.set("table.t.history = true");
-    project.mirror(&[upsert(1, 30), upsert(1, 20)]);
+    // The late version of row 4 must not pass for its present one.
+    project.mirror(&[upsert(1, 30), upsert(1, 20), upsert(4, 9)]);
     let mut wanted = vec![(1, 20, "snapshot"), (1, 30, "update"), (2, 10, "snapshot"), (3, 10, "snapshot")];
+    wanted.extend([(4, 9, "update"), (4, 11, "delete")]);
     assert_eq!(subject.history("t"), expect(&wanted));
 
     project.set("table.t.history = false");
@@ -350,6 +354,33 @@ fn it_follows_migrations_and_outlives_its_table(sink: Sink) {
     // A new table's first changes are history too, though a scan stands in for them in the table.
     mirror.migrate("CREATE TABLE u (id integer PRIMARY KEY); INSERT INTO u VALUES (1); DELETE FROM u");
     assert_eq!(mirror.rows("public.u_history").len(), 2);
+    // The scan has the version of the last change, and must not add that again.
+    mirror.migrate("CREATE TABLE w (id integer PRIMARY KEY); INSERT INTO w VALUES (1)");
+    assert_eq!(mirror.rows("public.w_history").len(), 1);
+}
+
+fn a_narrower_key_does_not_join_old_rows(sink: Sink) {
+    let old = "CREATE TABLE t (tenant integer, id integer, PRIMARY KEY (tenant, id)); INSERT INTO t VALUES (1, 5), (2, 5)";
+    let mirror = Mirror::new(sink, old, ON);
+    mirror.project().run();
+    mirror.migrate("DROP TABLE t; CREATE TABLE t (id integer PRIMARY KEY); INSERT INTO t VALUES (5)");
+    let trouble = mirror.project().status()["trouble"].to_string();
+    assert_mentions(&trouble, &["the history of public.t lacks changes"]);
+    mirror.migrate("DELETE FROM t");
+    assert_mentions(&mirror.project().exits(0, "erase t 5"), &["2 versions", "from before its key changed"]);
+    assert_eq!(Vec::from_iter(mirror.rows("public.t_history").iter().map(|row| &row["id_former_1"])), [5, 5]);
+}
+
+fn a_lookback_adds_only_rows_that_have_changed(sink: Sink) {
+    let setup = format!("{SCHEMA} INSERT INTO t VALUES (1, 'a'), (2, 'b')");
+    let mirror =
+        Mirror::new(sink, &setup, &format!("{ON}\ntable.t.lookback = {{ column = 'id', overlap = 9 }}"));
+    mirror.project().run();
+    mirror.source.write("UPDATE t SET note = 'lost' WHERE id = 2");
+    mirror.migrate("INSERT INTO t VALUES (3, 'c')");
+    mirror.migrate("INSERT INTO t VALUES (4, 'd')");
+    assert_eq!(notes(&mirror, "note"), ["a", "b", "c", "lost", "d"]);
+    assert_mirror_agrees(&mirror);
 }
 
 #[test]

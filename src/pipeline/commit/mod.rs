@@ -313,7 +313,7 @@ impl<'a> Commit<'a> {
                 let has_written = merge.changes_rows();
                 self.has_written |= has_written;
                 if let Some(addition) = owed.addition.take_if(|_| is_history) {
-                    table.note_addition(addition)?;
+                    table.note_addition(addition, &merge)?;
                     self.context.board.metrics.history_versions.inc_by(merge.winners.len() as u64);
                 } else {
                     table.apply(&merge, slots, !self.lane.is_recovering())?;

@@ -182,7 +182,7 @@ impl<'a> Alignment<'a> {
             let every_table = lease.manifest().readings().map(|(_, it)| it.checkpoint.cut).min().flatten();
             match sink.commit(&merges, Cuts { these_tables: None, every_table }, writer).await?.remove(0) {
                 Outcome::Applied(_) => {
-                    self.history.note(Addition { unindexed: Some(addition.newest), ..addition });
+                    self.history.note(Addition { unindexed: Some(addition.newest), ..addition }, &merges[0]);
                     board.metrics.history_versions.inc_by(merges[0].winners.len() as u64);
                     return Ok(());
                 }

@@ -6,6 +6,7 @@
 
 mod alignment;
 mod lookup;
+mod recent;
 mod sifting;
 
 use std::sync::{Arc, Mutex};
@@ -18,6 +19,8 @@ use arrow_schema::DataType;
 use arrow_select::nullif::nullif;
 use chrono::{DurationRound, TimeDelta};
 use hashbrown::HashSet;
+use recent::Recent;
+pub use recent::Room;
 pub use sifting::Sifting;
 
 use crate::{
@@ -36,6 +39,7 @@ pub struct History {
     pub loaded_at: Option<Time>,
     /// Up to here it may hold versions that are newer than their keys' entries in the index.
     unindexed_until: Option<Version>,
+    recent: Recent,
     /// The last answer of [`lookup::Lookup::changed_at`].
     changed_at: Mutex<Option<(Version, Arc<HashSet<Key>>)>>,
 }
@@ -53,19 +57,21 @@ pub struct Addition {
 
 impl History {
     /// `loaded_at` is the last that the manifest knows of.
-    pub fn new(table: Arc<TableSchema>, claimed: &Claimed, loaded_at: Option<Time>) -> Self {
+    pub fn new(table: Arc<TableSchema>, claimed: &Claimed, loaded_at: Option<Time>, room: Arc<Room>) -> Self {
         let newest = claimed.newest;
         Self {
             table,
             newest,
             loaded_at: claimed.loaded_at.max(loaded_at),
             unindexed_until: newest,
+            recent: Recent::new(newest, room),
             changed_at: Mutex::default(),
         }
     }
 
     /// For once the sink has acknowledged it.
-    pub fn note(&mut self, addition: Addition) {
+    pub fn note(&mut self, addition: Addition, merge: &Merge) {
+        self.recent.add(&merge.winners);
         self.newest = self.newest.max(Some(addition.newest));
         self.loaded_at = Some(addition.loaded_at);
         self.unindexed_until = self.unindexed_until.max(addition.unindexed);

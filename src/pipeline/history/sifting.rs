@@ -1,5 +1,5 @@
-//! Finds the changes of a batch that a history lacks. It keeps nothing for each version: most changes are plainly new,
-//! and the rest are looked up in the history, where their commit times say where to look.
+//! Finds the changes of a batch that a history lacks. Most are plainly new or among the `recent` ones, and the rest are
+//! looked up in the history, where their commit times say where to look.
 
 use anyhow::Result;
 use hashbrown::{HashMap, HashSet, HashTable};
@@ -113,7 +113,12 @@ impl Sifting<'_> {
     async fn drop_held(&self, merge: &Merge, changes: &mut Vec<Winner>) -> Result<()> {
         let History { newest, unindexed_until, .. } = *self.history;
         let is_late = |change: &Winner| Some(change.version) <= newest && change.origin != Origin::Scan;
-        let mut suspects: Vec<_> = changes.iter().copied().filter(is_late).collect();
+        let mut suspects = Vec::new();
+        changes.retain(|change| {
+            let is_held = if is_late(change) { self.history.recent.holds(change) } else { Some(false) };
+            suspects.extend(is_held.is_none().then_some(*change));
+            is_held != Some(true)
+        });
         if merge.table.has_key() {
             let blind_until = unindexed_until.max(self.thresholds.horizon);
             let mut entries = self.entries(&suspects)?.into_iter();

@@ -69,7 +69,7 @@ impl HistoryOpener<'_> {
                 "lacks versions that were committed: it was rolled back, recreated or edited",
             )?;
         }
-        let history = History::new(history.clone(), &claimed, stored.loaded_at);
+        let history = History::new(history.clone(), &claimed, stored.loaded_at, context.recent.clone());
         Ok(Some(OpenedHistory { history, claimed, agreement: None, restated: Vec::new() }))
     }
 

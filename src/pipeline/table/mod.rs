@@ -342,9 +342,9 @@ impl Table {
     }
 
     /// The same, for its history.
-    pub fn note_addition(&mut self, addition: Addition) -> Result<()> {
+    pub fn note_addition(&mut self, addition: Addition, merge: &Merge) -> Result<()> {
         let history = self.open_mut()?.history.as_mut().context("the table has no history")?;
-        history.note(addition);
+        cpu::in_place(|| history.note(addition, merge));
         let (newest, loaded_at) = (history.newest, history.loaded_at);
         self.context.lease.change().note_history(&self.name, newest, loaded_at);
         Ok(())
