@@ -1,7 +1,5 @@
 //! A KEY on the command line: one value, or several as `7,42` or `["a,b","c"]`.
 
-use std::sync::Arc;
-
 use arrow_array::ArrayRef;
 use serde_json::value::RawValue;
 
@@ -22,7 +20,7 @@ pub fn values(table: &TableSchema, text: &str) -> Vec<String> {
 }
 
 /// One row of the table's key columns.
-pub fn whole(table: &Arc<TableSchema>, text: &str) -> Result<Vec<ArrayRef>, Stop> {
+pub fn whole(table: &TableSchema, text: &str) -> Result<Vec<ArrayRef>, Stop> {
     if !table.has_key() {
         return Err(Stop::Usage(format!("{} has no primary key", table.name)));
     }

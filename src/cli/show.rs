@@ -14,8 +14,8 @@ use super::{
 };
 use crate::{
     database::literal::literal,
-    model::{Cell, Cells, KeySeed, Kind, Stop, TableName, TableSchema, Version, versions_of},
-    normalize::{flat, typed},
+    model::{Cell, Cells, KeySeed, Kind, Stop, TableName, TableSchema, Version, parse_moment, versions_of},
+    normalize::flat,
     sink::{Reader, RowStream, Selection, Versions},
     state::{Budget, Newest, Rank},
 };
@@ -44,7 +44,7 @@ pub struct Args {
 }
 
 fn moment(text: &str) -> Result<Version, &'static str> {
-    let of_time = || typed::moment(text)?.timestamp_nanos_opt();
+    let of_time = || parse_moment(text)?.timestamp_nanos_opt();
     text.parse()
         .ok()
         .or_else(of_time)

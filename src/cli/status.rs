@@ -61,11 +61,12 @@ pub async fn run(format: Format, parts: Parts) -> Result<()> {
             table.target,
             or_dash(table.rows.map(|rows| rows.to_string())),
             or_dash(newest),
+            or_dash(table.deletes_purged_until.map(|time| time.format("%F %T").to_string())),
             state,
         ]
     });
     print("")?;
-    print_table(["table", "target", "rows", "newest change", "state"], tables)?;
+    print_table(["table", "target", "rows", "newest change", "deletes purged until", "state"], tables)?;
     print("")?;
     if !status.schema_changes.is_empty() {
         for change in &status.schema_changes {

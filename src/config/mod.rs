@@ -3,6 +3,7 @@
 mod catalog;
 mod document;
 mod limits;
+mod predicate;
 mod section;
 mod sections;
 
@@ -17,11 +18,12 @@ use anyhow::Result;
 pub use document::read_text;
 use globset::GlobMatcher;
 pub use limits::Limits;
+pub use predicate::{Literal, Predicate};
 use secrecy::SecretString;
 pub use section::nearest;
 
 use crate::{
-    model::{Lookback, Start, Stop, TableName},
+    model::{HashKey, Lookback, Start, Stop, TableName},
     platform::objects::Location,
 };
 
@@ -37,6 +39,7 @@ pub struct Config {
     pub database: Option<DatabaseConfig>,
     pub filter: TableFilter,
     pub tables: BTreeMap<TableName, TableConfig>,
+    pub hash_key: Option<HashKey>,
     pub state: Location,
     pub kms_keys: KmsKeys,
     pub keep_tombstones: Duration,
@@ -77,8 +80,8 @@ impl Config {
         own.unwrap_or_else(|| self.filter.history.iter().any(|pattern| pattern.is_match(name.to_string())))
     }
 
-    pub fn has_column_lists(&self) -> bool {
-        self.tables.values().any(|table| table.column_list().is_some())
+    pub fn guards_columns(&self) -> bool {
+        self.tables.values().any(TableConfig::guards_columns)
     }
 
     pub fn parse(text: &str, folder: &Path) -> Result<Self> {
@@ -166,6 +169,9 @@ pub struct TableConfig {
     pub partition_by: Vec<String>,
     pub include_columns: Option<Vec<String>>,
     pub exclude_columns: Option<Vec<String>>,
+    pub hash_columns: Vec<String>,
+    /// The setting `where`, and the columns that it names.
+    pub condition: Option<(Predicate, Vec<String>)>,
     /// Old name to new.
     pub renamed: BTreeMap<String, String>,
     pub lookback: Option<Lookback>,
@@ -178,6 +184,23 @@ pub struct TableConfig {
 }
 
 impl TableConfig {
+    /// Whether a column that is taken for another could let something into the sink.
+    pub fn guards_columns(&self) -> bool {
+        self.hides_columns() || self.condition.is_some()
+    }
+
+    pub fn hides_columns(&self) -> bool {
+        self.column_list().is_some() || !self.hash_columns.is_empty()
+    }
+
+    /// Each name in the settings that guard columns, after the name of its setting.
+    pub fn guarded_names(&self) -> impl Iterator<Item = (&'static str, &String)> {
+        let filtered = self.condition.as_ref().map(|(_, names)| ("where", names));
+        let lists =
+            self.column_list().into_iter().chain([("hash_columns", &self.hash_columns)]).chain(filtered);
+        lists.flat_map(|(setting, names)| names.iter().map(move |name| (setting, name)))
+    }
+
     /// With the name of its setting.
     pub fn column_list(&self) -> Option<(&'static str, &Vec<String>)> {
         let included = self.include_columns.as_ref().map(|list| ("include_columns", list));

@@ -12,11 +12,11 @@ use globset::{Glob, GlobBuilder};
 
 use super::{
     CommitConfig, Config, DatabaseConfig, FirehoseConfig, FirehoseMode, IcebergConfig, KinesisConfig,
-    KmsKeys, Limits, SchemaConfig, SinkConfig, SourceConfig, TableConfig, TableFilter, catalog,
+    KmsKeys, Limits, Predicate, SchemaConfig, SinkConfig, SourceConfig, TableConfig, TableFilter, catalog,
     section::{Section, duration},
 };
 use crate::{
-    model::{Lookback, Overlap, Start, TableName},
+    model::{HashKey, Lookback, Overlap, Start, TableName},
     platform::objects::Location,
 };
 
@@ -52,6 +52,10 @@ fn config(mut root: Section, folder: &Path) -> Config {
         pauses_before_discarding: shape.choice("on_change", &["follow", "pause"]) == "pause",
         database: database(root.section("database")),
         filter,
+        hash_key: hash_key(
+            root.section("privacy"),
+            tables.values().any(|table| !table.hash_columns.is_empty()),
+        ),
         tables,
         state: location(&mut state, "url", "state", folder),
         kms_keys: KmsKeys { source: kms_key(&mut from), state: kms_key(&mut state), sink: kms_key(&mut to) },
@@ -187,6 +191,8 @@ fn table(section: &mut Section) -> TableConfig {
         partition_by: section.list("partition_by").unwrap_or_default(),
         include_columns: section.list("include_columns"),
         exclude_columns: section.list("exclude_columns"),
+        hash_columns: section.list("hash_columns").unwrap_or_default(),
+        condition: section.parsed("where", condition),
         renamed: section.section("renamed").pairs().into_iter().collect(),
         lookback: lookback(section.section("lookback")),
         interval: section.duration("interval"),
@@ -202,6 +208,27 @@ fn table(section: &mut Section) -> TableConfig {
         section.problem("include_columns", "give either this or exclude_columns");
     }
     table
+}
+
+fn condition(text: &str) -> Result<(Predicate, Vec<String>), String> {
+    let mut predicate = Predicate::parse(text)?;
+    let names = predicate.columns_mut().into_iter().map(|name| name.clone()).collect();
+    Ok((predicate, names))
+}
+
+fn hash_key(mut section: Section, is_needed: bool) -> Option<HashKey> {
+    const LEAST_BYTES: usize = 32;
+    let key = match is_needed {
+        true => section.required("hash_key", "a secret of at least 32 bytes, as from `openssl rand -hex 32`"),
+        false => section.text("hash_key")?,
+    };
+    if key.trim() != key {
+        // Nobody else would compute the same hashes.
+        section.problem("hash_key", "begins or ends with a space or a line break; remove that");
+    } else if (1..LEAST_BYTES).contains(&key.len()) {
+        section.problem("hash_key", "must be at least 32 bytes");
+    }
+    Some(HashKey::new(&key))
 }
 
 fn lookback(mut section: Section) -> Option<Lookback> {

@@ -43,6 +43,7 @@ impl TableSchema {
             aliases: Vec::new(),
             sql_type: if kind == Kind::Text { "text" } else { "timestamp with time zone" }.into(),
             kind,
+            hashed: None,
         });
         let first_own = self.columns.len();
         Self {
@@ -92,6 +93,11 @@ impl TableSchema {
 
     pub fn loaded_at(&self) -> usize {
         self.columns.len() - 1
+    }
+
+    /// The places of the columns that have values in a delete, of a history whose table has a key.
+    pub fn kept_by_a_delete(&self) -> impl Iterator<Item = usize> {
+        self.key.iter().copied().chain(self.op_at() - 1..=self.version_at())
     }
 
     /// Whether a history's row is from before its table was created anew with another key.

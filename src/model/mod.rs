@@ -4,11 +4,14 @@ mod cell;
 mod change;
 mod chunk;
 mod errors;
+mod filter;
 mod history;
 mod key;
 mod lineage;
 mod position;
+mod privacy;
 mod record;
+mod scalar;
 mod table;
 mod time;
 
@@ -16,11 +19,14 @@ pub use cell::{Cell, Cells, decimal_text, float_json};
 pub use change::{Changes, Counts, Op, Origin, versions_of};
 pub use chunk::{ChunkId, PieceRole};
 pub use errors::{Fault, Next, Outage, Stop};
+pub use filter::{Condition, Filter, Operator, Term};
 pub use history::{COMMITTED_AT_COLUMN, LOADED_AT_COLUMN, OP_COLUMN, SNAPSHOT, TableKind};
 pub use key::{Digest, Key, KeySeed};
 pub use lineage::{ColumnNumber, FormerName, Identity, KnownColumn, Lineage, Newcomers, Played, Standing};
 pub use position::{Advance, FilePosition, Position, Positions, SequenceNumber, ShardPosition, Start};
+pub use privacy::{Hash, HashKey, Privacy, SourceType};
 pub use record::{DeadLetter, MAX_RECORD_BYTES, Offset, Record};
+pub use scalar::{Scalar, parse_moment};
 pub use table::{
     Column, Kind, Lookback, Overlap, RESCUED_COLUMN, TableId, TableName, TableSchema, VERSION_COLUMN,
 };

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
 
-use super::{ColumnNumber, Identity, Key, KeySeed, TableKind};
+use super::{ColumnNumber, Identity, Key, KeySeed, Privacy, SourceType, TableKind};
 
 pub const VERSION_COLUMN: &str = "_cdc_ts_ns";
 pub const RESCUED_COLUMN: &str = "_cdc_rescued";
@@ -118,6 +118,7 @@ pub struct Column {
     /// The type as PostgreSQL's `format_type` spells it.
     pub sql_type: String,
     pub kind: Kind,
+    pub hashed: Option<SourceType>,
 }
 
 /// A periodic incremental load.
@@ -148,8 +149,9 @@ pub struct TableSchema {
     pub key: Vec<usize>,
     /// Source columns that the settings leave out.
     pub left_out: Vec<String>,
-    /// With a column list, an unknown column may be an excluded one under a new name.
+    /// With a column list, an unknown column may be an excluded or a hashed one under a new name.
     pub has_column_list: bool,
+    pub privacy: Privacy,
     pub partition_by: Vec<String>,
     pub lookback: Option<Lookback>,
 }

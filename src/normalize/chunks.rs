@@ -66,8 +66,8 @@ impl<P> Pieces<P> {
     }
 }
 
-/// Joins fragment records, given in order, and checks the result. Each is let go as soon as it has been copied.
-pub(super) fn join(claim: &Claim, fragments: Vec<Bytes>) -> Result<String, String> {
+/// Joins fragment records, given in order. Each is let go as soon as it has been copied.
+pub(super) fn concatenate(fragments: Vec<Bytes>) -> Result<String, String> {
     let mut text = String::with_capacity(fragments.iter().map(Bytes::len).sum());
     for record in fragments {
         let mut envelope = Envelope::default();
@@ -75,6 +75,12 @@ pub(super) fn join(claim: &Claim, fragments: Vec<Bytes>) -> Result<String, Strin
         let data = envelope.fragment()?.and_then(|fragment| fragment.data.text());
         text.push_str(&data.ok_or("a fragment's data is not valid Unicode")?);
     }
+    Ok(text)
+}
+
+/// The same, and checks the result.
+pub(super) fn join(claim: &Claim, fragments: Vec<Bytes>) -> Result<String, String> {
+    let text = concatenate(fragments)?;
     match crc32c::crc32c(text.as_bytes()) {
         found if found == claim.crc32c => Ok(text),
         found => {

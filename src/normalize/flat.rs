@@ -2,12 +2,16 @@
 
 use std::fmt::Write;
 
-use arrow_array::{Array, ArrayRef, cast::AsArray};
+use arrow_array::{Array, ArrayRef, RecordBatch, cast::AsArray};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::json::{Object, read_object};
+use super::{
+    hashing::marked,
+    json::{Object, read_object},
+    layout::PASSED,
+};
 use crate::model::{
     Cell, Cells, Changes, Kind, Op, RESCUED_COLUMN, TableName, TableSchema, VERSION_COLUMN, Version,
     decimal_text, float_json,
@@ -24,6 +28,11 @@ pub struct Flat<'a> {
 impl<'a> Flat<'a> {
     pub fn new(table: &'a TableSchema, changes: &'a Changes) -> Self {
         Self { table, ops: &changes.ops, cells: Cells::all(&changes.rows), labels: &changes.labels }
+    }
+
+    /// Only for [`Self::image`].
+    pub fn of_rows(table: &'a TableSchema, rows: &'a RecordBatch) -> Self {
+        Self { table, ops: &[], cells: Cells::all(rows), labels: &[] }
     }
 
     /// Firehose keeps a repeated `insert` as a second row, so `upserts` sends it as `update`.
@@ -52,32 +61,37 @@ impl<'a> Flat<'a> {
         object(fields) + "\n"
     }
 
-    /// The change as DSQL would have sent it.
-    pub fn record(&self, row: usize) -> Bytes {
+    /// These columns of a row as DSQL would have sent them, with the rescued values that are of no column.
+    pub fn image(&self, row: usize, columns: impl Iterator<Item = usize>) -> String {
         let rescued = self.rescued(row).unwrap_or_default();
         let mut originals = Object::default();
         read_object(&rescued, &mut originals).ok();
         let mut originals = originals.fields().to_vec();
         let mut fields = Vec::new();
-        for (at, column) in self.present(row).map(|at| (at, &self.table.columns[at])) {
+        for (at, column) in columns.map(|at| (at, &self.table.columns[at])) {
             let original = originals.iter().position(|(name, _)| *name == column.sink_name);
-            let wire = match (original, column.kind, self.cells[at].get(row)) {
+            let hash_key = self.table.privacy.hash_key.as_ref().filter(|_| column.hashed.is_some());
+            let wire = match (original, column.kind, self.cells[at].get(row), hash_key) {
                 (Some(found), ..) => originals.remove(found).1.raw.to_owned(),
-                (None, Kind::Time | Kind::Timetz, Cell::Text(time)) => micros_of_day(&time).to_string(),
-                (None, kind, cell) => value(kind, &cell),
+                (None, _, Cell::Text(hash), Some(key)) => marked(key, &hash),
+                (None, Kind::Time | Kind::Timetz, Cell::Text(time), _) => micros_of_day(&time).to_string(),
+                (None, kind, cell, _) => value(kind, &cell),
             };
             fields.push((&*column.name, wire));
         }
         fields.extend(originals.iter().map(|(name, value)| (&**name, value.raw.to_owned())));
+        object(fields)
+    }
+
+    /// The change as DSQL would have sent it.
+    pub fn record(&self, row: usize) -> Bytes {
+        let mut image = self.image(row, self.present(row));
+        if let Some(filter) = self.table.privacy.filter.as_ref().filter(|_| self.ops[row] != Op::Delete) {
+            image.insert_str(image.len() - 1, &format!(r#","{PASSED}":"{}""#, filter.id));
+        }
         let labels =
             self.labels.iter().map(|label| label.is_valid(row).then(|| label.as_string::<i32>().value(row)));
-        envelope(
-            &self.table.name,
-            self.ops[row],
-            self.version(row),
-            &object(fields),
-            &labels.collect::<Vec<_>>(),
-        )
+        envelope(&self.table.name, self.ops[row], self.version(row), &image, &labels.collect::<Vec<_>>())
     }
 
     fn present(&self, row: usize) -> impl Iterator<Item = usize> {

@@ -3,8 +3,11 @@
 pub mod chunks;
 mod envelope;
 pub mod flat;
+pub mod hashing;
 pub mod json;
+mod layout;
 mod misfits;
+mod redaction;
 mod rows;
 mod subject;
 pub mod typed;
@@ -19,8 +22,9 @@ use bytes::Bytes;
 use chunks::Piece;
 use envelope::{Envelope, Event, Ids};
 use json::{Field, Object};
+use layout::Layout;
 pub use misfits::{Misfit, Misfits};
-use rows::{Layout, Rows};
+use rows::Rows;
 pub use subject::Subject;
 
 use crate::{
@@ -131,7 +135,8 @@ impl Normalizer {
         let mut envelope = Envelope::default();
         for record in records {
             let position = || format!("{shard}{}", record.offset);
-            if record.data.len() > MAX_RECORD_BYTES {
+            // A dead letter may hold a chunked record in one piece.
+            if record.data.len() > MAX_RECORD_BYTES && origin == Origin::Stream {
                 if self.ignores_the_rest {
                     continue;
                 }
@@ -207,6 +212,20 @@ pub fn columns_of(table: &Arc<TableSchema>, images: &str) -> Result<Vec<arrow_ar
         rows.push(Op::Update, Version(0), image.fields(), Ids::default(), &mut Parsed::default())?;
     }
     Ok(rows.into_columns())
+}
+
+/// Whether each of these stored rows passes the table's filter, which must be able to judge them.
+pub fn passing(table: &Arc<TableSchema>, rows: &arrow_array::RecordBatch) -> Vec<bool> {
+    let Some(filter) = &table.privacy.filter else { return vec![true; rows.num_rows()] };
+    let flat = flat::Flat::of_rows(table, rows);
+    let passes = |row: usize| {
+        let text = flat.image(row, filter.columns.iter().copied());
+        let mut image = Object::default();
+        json::read_object(&text, &mut image).ok();
+        let value = |at: usize| layout::scalar(table.columns[at].kind, image.get(&table.columns[at].name));
+        filter.condition.judge(&value) == Some(true)
+    };
+    (0..rows.num_rows()).map(passes).collect()
 }
 
 /// One run over some records.

@@ -1,6 +1,6 @@
 //! Collects row images of one table into Arrow columns.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use arrow_array::{
     Array, ArrayRef, RecordBatch,
@@ -9,74 +9,17 @@ use arrow_array::{
         Int64Builder, LargeBinaryBuilder, StringBuilder, TimestampMicrosecondBuilder,
     },
 };
-use arrow_schema::{DataType, SchemaRef};
+use arrow_schema::DataType;
 
 use super::{
     Misfit, Parsed,
     envelope::Ids,
-    json::Field,
+    hashing::{as_marked, hash_value},
+    json::{Field, Value},
+    layout::{Layout, scalar},
     values::{convert, is_of_another_type},
 };
-use crate::model::{Cell, Changes, KeySeed, Op, Origin, TableSchema, Version};
-
-pub struct Layout {
-    table: Arc<TableSchema>,
-    arrow: SchemaRef,
-    /// Every name that a column goes by.
-    places: HashMap<String, Place>,
-    /// No later record has a value that is in doubt for being a newcomer's.
-    newcomers_until: Version,
-}
-
-#[derive(Clone, Copy)]
-struct Place {
-    /// None for one that is left out, or dropped.
-    column: Option<usize>,
-    /// A later record cannot mean this column by the name.
-    until: Version,
-}
-
-impl Place {
-    fn lasting(column: Option<usize>) -> Self {
-        Self { column, until: Version(i64::MAX) }
-    }
-}
-
-impl Layout {
-    pub fn new(table: Arc<TableSchema>) -> Self {
-        let mut places = HashMap::new();
-        for former in &table.identity.former_names {
-            let column = table.columns.iter().position(|column| column.number == former.number);
-            if table.identity.is_live {
-                places.insert(former.name.clone(), Place { column, until: former.until });
-            } else if column.is_some() {
-                // A file does not say when its statements were run.
-                places.insert(former.name.clone(), Place::lasting(column));
-            }
-        }
-        places.extend(table.left_out.iter().map(|name| (name.clone(), Place::lasting(None))));
-        for (at, column) in table.columns.iter().enumerate() {
-            let names = column.aliases.iter().chain([&column.name]);
-            places.extend(names.map(|name| (name.clone(), Place::lasting(Some(at)))));
-        }
-        let newcomers_until = table.identity.newcomers.iter().map(|newcomers| newcomers.until).max();
-        Self {
-            arrow: table.arrow(),
-            table,
-            places,
-            newcomers_until: newcomers_until.unwrap_or(Version(i64::MIN)),
-        }
-    }
-
-    /// None if no column had the name at that time.
-    fn place(&self, name: &str, version: Version) -> Option<&Place> {
-        self.places.get(name).filter(|place| version <= place.until)
-    }
-
-    pub fn knows_all(&self, image: &[Field], version: Version) -> bool {
-        image.iter().all(|(name, _)| self.place(name, version).is_some())
-    }
-}
+use crate::model::{Cell, Changes, Filter, HashKey, KeySeed, Kind, Op, Origin, Version};
 
 pub struct Rows<'n> {
     layout: &'n Layout,
@@ -103,15 +46,15 @@ impl<'n> Rows<'n> {
                 .map(|field| Builder::new(field.data_type(), rows))
                 .collect(),
             ops: Vec::with_capacity(rows),
-            found: vec![None; layout.table.columns.len()],
+            found: vec![None; layout.columns.len()],
             rescued: String::new(),
         }
     }
 
-    /// Adds nothing if the key is bad.
+    /// Adds nothing if the key is bad. A row that fails the filter is added as a delete.
     pub fn push(
         &mut self,
-        op: Op,
+        mut op: Op,
         version: Version,
         image: &[Field],
         ids: Ids,
@@ -122,7 +65,7 @@ impl<'n> Rows<'n> {
         self.found.fill(None);
         let mut rescues = 0;
         for (at, field) in image.iter().enumerate() {
-            let in_order = table.columns.get(at).is_some_and(|column| column.name == field.0);
+            let in_order = self.layout.columns.get(at).is_some_and(|column| column.name == field.0);
             let place = match in_order {
                 true => Some(Some(at)),
                 false => self.layout.place(&field.0, version).map(|place| place.column),
@@ -135,7 +78,9 @@ impl<'n> Rows<'n> {
                         continue;
                     }
                     // Of two names for one column, its present one counts.
-                    Some(earlier) if table.columns[column].name == field.0 && image[earlier].0 != field.0 => {
+                    Some(earlier)
+                        if self.layout.columns[column].name == field.0 && image[earlier].0 != field.0 =>
+                    {
                         self.found[column] = Some(at);
                         &image[earlier]
                     }
@@ -174,7 +119,32 @@ impl<'n> Rows<'n> {
                 }
             }
         }
+        if let Some(filter) = table.privacy.filter.as_ref().filter(|_| op != Op::Delete)
+            && !self.passes(filter, image, version, out)?
+        {
+            if !table.has_key() {
+                out.excluded += 1;
+                return Ok(());
+            }
+            op = Op::Delete;
+            rescues = 0;
+            self.rescued.clear();
+            self.found
+                .iter_mut()
+                .enumerate()
+                .filter(|(at, _)| !table.key.contains(at))
+                .for_each(|(_, at)| *at = None);
+        }
+        let value = |column: usize| self.found[column].map(|at| image[at].1).unwrap_or_default();
+        let hash_key = table.privacy.hash_key.as_ref();
+        if let Some(key) = hash_key {
+            self.refuse_other_keys(key, image)?;
+        }
         for (at, (column, builder)) in table.columns.iter().zip(&mut self.columns).enumerate() {
+            if let Some((source, key)) = column.hashed.as_ref().zip(hash_key) {
+                with_hash(key, source.kind, value(at), |cell| builder.push(cell));
+                continue;
+            }
             let converted = convert(column.kind, value(at));
             if converted.is_err() {
                 rescues += rescue(&mut self.rescued, &column.sink_name, value(at).raw);
@@ -200,6 +170,37 @@ impl<'n> Rows<'n> {
         Ok(())
     }
 
+    fn passes(
+        &self,
+        filter: &Filter,
+        image: &[Field],
+        version: Version,
+        out: &mut Parsed,
+    ) -> Result<bool, String> {
+        let passes = self.layout.passes(filter, image, &self.found, version)?;
+        // Nothing else would show that such a value is taking rows away.
+        for &at in filter.columns.iter().filter(|_| !passes) {
+            let column = &self.layout.columns[at];
+            if self.found[at].is_some_and(|found| scalar(column.kind, image[found].1).is_none()) {
+                out.misfits.note(&self.layout.table.name, Misfit::Value(column.name.clone()), version);
+            }
+        }
+        Ok(passes)
+    }
+
+    fn refuse_other_keys(&self, key: &HashKey, image: &[Field]) -> Result<(), String> {
+        let table = &self.layout.table;
+        for (column, found) in table.columns.iter().zip(&self.found).filter(|(it, _)| it.hashed.is_some()) {
+            if found.and_then(|at| as_marked(image[at].1)).is_some_and(|(_, id)| id != key.id()) {
+                return Err(format!(
+                    "column {} of {} was hashed with another privacy.hash_key",
+                    column.name, table.name
+                ));
+            }
+        }
+        Ok(())
+    }
+
     fn label(&mut self, op: Op, image: &[Field], ids: Ids) {
         if !self.layout.table.has_key() {
             let record = ids.record.numeral().unwrap_or_else(|| self.stand_in_id(op, image).into());
@@ -211,9 +212,15 @@ impl<'n> Rows<'n> {
     /// For a version 1.0 record, which has no id. It is stored, so it must outlast renames and new columns.
     fn stand_in_id(&self, op: Op, image: &[Field]) -> String {
         let mut bytes = vec![op as u8];
-        for (column, found) in self.layout.table.columns.iter().zip(&self.found) {
+        let table = &self.layout.table;
+        for (column, found) in table.columns.iter().zip(&self.found) {
             let Some(value) = found.map(|at| image[at].1).filter(|value| !value.is_null()) else { continue };
-            convert(column.kind, value).unwrap_or(Cell::Text(value.raw.into())).encode(&mut bytes);
+            match column.hashed.as_ref().zip(table.privacy.hash_key.as_ref()) {
+                Some((source, key)) => with_hash(key, source.kind, value, |cell| cell.encode(&mut bytes)),
+                None => {
+                    convert(column.kind, value).unwrap_or(Cell::Text(value.raw.into())).encode(&mut bytes)
+                }
+            }
             Cell::Int(column.number.0.into()).encode(&mut bytes);
         }
         let hash = KeySeed::default().hash(&bytes);
@@ -224,7 +231,7 @@ impl<'n> Rows<'n> {
     fn note_newcomers(&self, version: Version, image: &[Field], out: &mut Parsed) {
         let table = &*self.layout.table;
         let newcomers = || table.identity.newcomers.iter().filter(|newcomers| version <= newcomers.until);
-        for (column, found) in table.columns.iter().zip(&self.found) {
+        for (column, found) in self.layout.columns.iter().zip(&self.found) {
             let has_value = found.is_some_and(|at| !image[at].1.is_null());
             if has_value && newcomers().any(|newcomers| column.number >= newcomers.first) {
                 out.misfits.note(&table.name, Misfit::Column(column.name.clone()), version);
@@ -244,6 +251,17 @@ impl<'n> Rows<'n> {
         let rows = RecordBatch::try_new(self.layout.arrow.clone(), columns).expect("built from this layout");
         let keys = if table.has_key() { table.keys_of(&rows, seed) } else { seed.keys(&labels) };
         Changes { table: table.id, origin, keys, ops: self.ops, rows, labels }
+    }
+}
+
+/// Calls `take` with the value's hash, which a dead letter has in its place already.
+fn with_hash(key: &HashKey, kind: Kind, value: Value, take: impl FnOnce(&Cell)) {
+    if let Some((hash, _)) = as_marked(value) {
+        return take(&Cell::Text(hash));
+    }
+    match hash_value(key, kind, value) {
+        Some(hash) => take(&Cell::Text(hash.as_str().into())),
+        None => take(&Cell::Null),
     }
 }
 

@@ -172,6 +172,11 @@ impl Metrics {
                 "Time from the source's commit of the newest change to the sink's.",
                 &|table| table.freshness_seconds,
             );
+            tables(
+                "table_deletes_purged_timestamp_seconds",
+                "Rows that were deleted before this time have left every file.",
+                &|table| table.deletes_purged_until.map(|time| time.timestamp() as f64),
+            );
             tables("table_complete", "0 while a table waits for a scan or is being scanned.", &|table| {
                 flag(table.complete)
             });

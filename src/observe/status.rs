@@ -78,6 +78,10 @@ pub struct TableStatus {
     pub newest_ts_ns: Option<i64>,
     /// From the source's commit of its newest change to the sink's.
     pub freshness_seconds: Option<f64>,
+    /// Its files still hold something that a change of the settings has hidden.
+    pub purging: bool,
+    /// Every row that the mirror deleted before this has left all of its files.
+    pub deletes_purged_until: Option<Time>,
     /// False while it waits for a scan or is being scanned.
     pub complete: bool,
     pub scan: Option<String>,

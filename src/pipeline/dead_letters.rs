@@ -24,8 +24,10 @@ pub struct DeadLetters {
 }
 
 impl DeadLetters {
-    pub async fn load(context: Arc<Context>) -> Result<Self> {
-        Ok(Self { ids: letters::ids(&context.lease).await?, replays: Vec::new(), context })
+    /// Those from before a change of the settings lose what is now hidden.
+    pub async fn load(context: Arc<Context>, normalizer: &Normalizer) -> Result<Self> {
+        let ids = letters::load(&context.lease, |letter| normalizer.redact(letter)).await?;
+        Ok(Self { ids, replays: Vec::new(), context })
     }
 
     /// Part of step 2. If any are new, returns all the files for the caller to name.
@@ -37,6 +39,11 @@ impl DeadLetters {
     ) -> Result<Option<Vec<LetterFile>>> {
         let mut new = std::mem::take(&mut batch.letters);
         new.extend(merges.iter().flat_map(refused_changes));
+        for letter in &mut new {
+            if let Some(redacted) = lane.normalizer().redact(letter) {
+                *letter = redacted;
+            }
+        }
         new.retain(|letter| {
             // A letter that was replayed and has failed in the same way stays.
             lane.amend_receipts(&mut batch.receipts, |receipts| {

@@ -51,7 +51,7 @@ use crate::{
     schema::Tables,
     sink::{Fence, Sink},
     source::Source,
-    store::{Agreement, Candidate, Lease, Manifest, Standby, Store},
+    store::{Candidate, Lease, Manifest, Standby, Store},
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -79,7 +79,7 @@ pub struct Pipeline {
 pub enum Until {
     Stopped,
     CaughtUp,
-    /// This request is finished, by any worker, and none of these tables has a scan, its adoption or its history left.
+    /// This request is finished, by any worker, and none of these tables has a scan, its adoption, an alignment or a purge left.
     Served {
         request: String,
         tables: Vec<String>,
@@ -117,7 +117,7 @@ impl Until {
 
 fn is_unfinished(manifest: &Manifest, table: &str) -> bool {
     let state = manifest.table(table);
-    manifest.awaits_scan(table) || state.is_adopting || state.agreement() != Agreement::Sure
+    manifest.awaits_scan(table) || state.is_adopting || !state.is_settled()
 }
 
 impl Pipeline {

@@ -77,6 +77,10 @@ fn fill(status: &mut Status, manifest: &Manifest) {
         let reading = place.map_or(&manifest.main, |place| &place.reading);
         table.read_to =
             if place.is_some() { reading.unread_since() } else { totals.read_to_for(&table.name) };
+        // A history keeps deleted rows.
+        let purged_until =
+            manifest.table(&table.name).purged_until.filter(|_| table.history_target.is_none());
+        table.deletes_purged_until = purged_until.min(table.read_to);
         table.cut_ts_ns = reading.checkpoint.cut.map(|cut| cut.0);
         if manifest.paused.contains(&table.name) {
             table.state = TableCondition::Paused;
@@ -169,6 +173,7 @@ fn status_of(context: &Context, table: &Table) -> TableStatus {
             .map(|index| index.rows),
         newest_ts_ns: table.index().map(|index| index.newest.0).filter(|&nanos| nanos > 0),
         freshness_seconds: table.freshness().map(|freshness| freshness.as_secs_f64()),
+        purging: stored.purge.is_some(),
         complete,
         ..TableStatus::default()
     }
@@ -209,6 +214,13 @@ fn troubles_of(context: &Context, table: &Table, status: &TableStatus) -> Vec<(S
         let severity = if failure.is_repeated { Trouble::error } else { Trouble::warning };
         add("upkeep", severity(failure.fault.cause.to_string(), remedy));
     }
+    if status.purging {
+        let message = format!("the files of {name} still hold what hash_columns or `where` now hides");
+        add(
+            "purge",
+            Trouble::warning(message, "It is purged once the table has caught up and any scan is done."),
+        );
+    }
     if table.has_overdue_erasure() {
         let message = format!("deleted rows of {name} are still in its files, past sink.purge_deleted_after");
         let remedy = "Compaction removes them once it succeeds. `dsql-mirror check --deep` tries it.";
@@ -222,7 +234,7 @@ fn troubles_of(context: &Context, table: &Table, status: &TableStatus) -> Vec<(S
     let mistyped = Vec::from_iter(context.lease.manifest().table(name).mistyped.clone());
     if !mistyped.is_empty() {
         let message = format!(
-            "values of {name} do not fit the type of column {}, and are in _cdc_rescued instead",
+            "values of {name} do not fit the type of column {}, and are in _cdc_rescued instead, unless `where` has dropped their rows",
             mistyped.join(", ")
         );
         let remedy = format!(

@@ -88,7 +88,7 @@ impl<'r> Session<'r> {
         ));
         schema_watch.note_session(tables);
         let mut session = Self {
-            letters: DeadLetters::load(context.clone()).await?,
+            letters: DeadLetters::load(context.clone(), &normalizer).await?,
             scans: Scans::new(&context, &normalizer),
             main: Lane::start(context.clone(), LaneId::Main, normalizer).await?,
             catch_up: None,
@@ -303,7 +303,7 @@ impl<'r> Session<'r> {
         if let Some(tables) = self.tend_scans().await? {
             return Ok(Some(End::NewSchema(Box::new(tables))));
         }
-        self.align_histories().await?;
+        self.settle_tables().await?;
         // Someone is waiting for a run that is meant to end, and a joined lane waits for the main one's cut.
         let is_awaited = !self.context.until.is_service()
             && (self.catch_up.as_ref().is_some_and(CatchUp::is_joined) || self.main.is_closing_any());
@@ -329,11 +329,11 @@ impl<'r> Session<'r> {
         self.main.progress().caught_up_at().is_some() && !self.main.is_recovering()
     }
 
-    /// After a kill, a table may be ahead of its history until the stream has been read again.
-    async fn align_histories(&mut self) -> Result<()> {
-        if self.has_read_all() && self.roster.iter().any(Table::is_alignment_due) {
+    /// Aligns histories and purges. After a kill, a table may be ahead of its history until the stream has been read again.
+    async fn settle_tables(&mut self) -> Result<()> {
+        if self.has_read_all() && self.roster.iter().any(Table::is_due_to_settle) {
             self.commit_all().await?;
-            self.roster.close_for_alignment();
+            self.roster.close_to_settle();
             self.roster.tend().await?;
         }
         Ok(())
@@ -580,7 +580,7 @@ impl<'r> Session<'r> {
                         || (*table.state() == State::Sound
                             && table.is_writable()
                             && self.main.serves(table)
-                            && table.agrees_with_history())
+                            && table.is_settled())
                 };
                 self.main.progress().caught_up_at().is_some()
                     && self.letters.replays().is_empty()

@@ -10,7 +10,10 @@ use super::{KeyText, Scanner};
 use crate::{
     database::literal::literal,
     model::{Cell, Cells, Key, KeySeed, Kind, TableId, TableSchema, Version},
-    normalize::json::{Object, read_object},
+    normalize::{
+        hashing::without_spacing,
+        json::{Object, read_object},
+    },
     platform::cpu,
     state::{Entry, Index, Slot},
 };
@@ -112,7 +115,6 @@ pub fn fingerprints(table: &TableSchema, rows: &RecordBatch, seed: KeySeed) -> V
         for (column, cells) in table.columns.iter().zip(&cells) {
             let cell = cells.get(row);
             match (&cell, column.kind) {
-                // The stream and the database may space the same document differently.
                 (Cell::Text(json), Kind::Jsonb) => {
                     Cell::Text(without_spacing(json).into()).encode(&mut bytes)
                 }
@@ -132,17 +134,6 @@ pub fn fingerprints(table: &TableSchema, rows: &RecordBatch, seed: KeySeed) -> V
         Entry { version, slot: Slot(seed.hash(&bytes).0 >> 1 | 1) }
     };
     (0..rows.num_rows()).map(entry).collect()
-}
-
-fn without_spacing(json: &str) -> String {
-    let mut in_string = false;
-    let mut is_escaped = false;
-    let keeps = |&character: &char| {
-        in_string ^= character == '"' && !is_escaped;
-        is_escaped = character == '\\' && !is_escaped;
-        in_string || !character.is_ascii_whitespace()
-    };
-    json.chars().filter(keeps).collect()
 }
 
 pub fn key_text(table: &TableSchema, rows: &RecordBatch, row: usize) -> KeyText {

@@ -10,6 +10,7 @@ use tokio::sync::mpsc::Sender;
 use super::{
     LOOKUP_KEYS, Range, Scanner,
     fingerprints::{SinkRows, Unmet, fingerprints, key_text},
+    only_passing,
 };
 use crate::{
     model::{Advance, Changes, Op, TableId, Version},
@@ -59,6 +60,9 @@ impl Scanner {
         let mut unmet = if job.compares { Some(self.unmet(table).await?) } else { None };
         let mut pages = self.pages(table, job.range.clone(), job.version);
         while let Some((mut parsed, last, rows)) = pages.try_next().await? {
+            if !is_lookback && job.range.from.is_none() {
+                parsed = only_passing(parsed);
+            }
             unmet.iter_mut().try_for_each(|unmet| self.drop_equal(&mut parsed, unmet, job.ceiling))?;
             send(parsed, (!is_lookback).then_some(Advance::Page { last, rows: rows as u64 })).await?;
         }

@@ -21,7 +21,7 @@ use tokio::time::{Duration, Instant};
 pub use verify::{Difference, Verdict};
 
 use crate::{
-    model::{Lookback, TableId, TableSchema, Version},
+    model::{Lookback, Op, TableId, TableSchema, Version},
     normalize::{Normalizer, Parsed},
     platform::{Pulse, cpu},
     schema::Catalog,
@@ -122,8 +122,18 @@ impl Scanner {
         if let Some(rate) = self.rows_per_second {
             tokio::time::sleep(Duration::from_secs_f64(keys.len() as f64 / rate as f64)).await;
         }
-        Ok(self.normalizer.scanned(table, &images, version))
+        Ok(only_passing(self.normalizer.scanned(table, &images, version)))
     }
+}
+
+/// A row that fails its table's filter is read as a delete. Where the sink's rows are compared or a floor is set, it
+/// counts as absent instead, which stores nothing.
+fn only_passing(mut parsed: Parsed) -> Parsed {
+    for changes in parsed.changes.iter_mut().filter(|changes| changes.ops.contains(&Op::Delete)) {
+        *changes = changes.filter(&changes.ops.iter().map(|op| *op != Op::Delete).collect::<Vec<_>>());
+    }
+    parsed.changes.retain(|changes| !changes.keys.is_empty());
+    parsed
 }
 
 /// Keys looked up in one query.

@@ -32,8 +32,9 @@ impl Sql {
         max_bytes: usize,
         page: &mut Page,
     ) -> Result<()> {
+        let columns = &table.source_columns();
         let read = self.database.run(|client| async move {
-            let (mut images, mut last) = (Images::new(&table.columns), None);
+            let (mut images, mut last) = (Images::new(columns), None);
             {
                 let typed = statement.parameters.iter().map(|text| (text, Type::TEXT));
                 let mut rows = pin!(client.query_typed_raw(&statement.sql, typed).await.map_err(explain)?);
@@ -49,8 +50,7 @@ impl Sql {
         let (mut images, last) =
             read.await.with_context(|| format!("cannot read {} from the database", table.name))?;
         if let Some(row) = last {
-            page.last =
-                (table.columns.len()..row.len()).map(|at| row.try_get(at)).collect::<Result<_, _>>()?;
+            page.last = (columns.len()..row.len()).map(|at| row.try_get(at)).collect::<Result<_, _>>()?;
         }
         page.rows += images.rows;
         page.images += &images.take()?;

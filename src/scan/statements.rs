@@ -73,7 +73,7 @@ pub fn range(table: &TableSchema, range: &Range) -> Result<Vec<Statement>> {
 
     let names: Vec<_> = order.iter().map(|column| name(column)).collect();
     let place: Vec<_> = names.iter().map(|name| format!("{name}::text")).collect();
-    let (columns, source) = (select_list(&table.columns), quoted_table(&table.name));
+    let (columns, source) = (select_list(&table.source_columns()), quoted_table(&table.name));
     let select = |conditions: &[String]| {
         let filter = if conditions.is_empty() { "true".into() } else { conditions.join(" AND ") };
         format!(
@@ -103,7 +103,8 @@ pub fn range(table: &TableSchema, range: &Range) -> Result<Vec<Statement>> {
 /// Statements whose rows are those with these keys.
 pub fn lookups(table: &TableSchema, keys: &[KeyText]) -> Vec<Statement> {
     let key: Vec<_> = table.key_columns().collect();
-    let select = format!("SELECT {} FROM {} t WHERE", select_list(&table.columns), quoted_table(&table.name));
+    let select =
+        format!("SELECT {} FROM {} t WHERE", select_list(&table.source_columns()), quoted_table(&table.name));
     if let [column] = key[..] {
         let mut statement = Statement::default();
         let values: Vec<_> = keys.iter().map(|values| statement.parameter(column, &values[0])).collect();

@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::{
     KeyText, LOOKUP_KEYS, Range, Scanner,
     fingerprints::{DOUBLED, fingerprints, key_text},
+    only_passing,
 };
 use crate::{
     model::{Key, TableId, Version},
@@ -63,8 +64,10 @@ impl Scanner {
         let mut suspects = BTreeMap::new();
         let mut unmet = self.unmet(table).await?;
         let mut pages = self.pages(table, Range::default(), Version(0));
-        while let Some((parsed, _, rows)) = pages.try_next().await? {
-            verdict.rows += rows as u64;
+        while let Some((parsed, ..)) = pages.try_next().await? {
+            let parsed = only_passing(parsed);
+            verdict.rows +=
+                (parsed.letters.len() + parsed.changes.iter().map(|it| it.keys.len()).sum::<usize>()) as u64;
             for letter in &parsed.letters {
                 verdict.missing += 1;
                 report(Difference::Missing, &vec![letter.cause.clone()])?;

@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Refusal, Tables, types::classify};
+use super::{Refusal, Tables, protection::protect, settings::Rules, types::classify};
 use crate::{
     config::{CatalogConfig, Flavor, SinkConfig, TableConfig, nearest},
     model::{
-        Column, Kind, Lineage, Overlap, RESCUED_COLUMN, TableKind, TableName, TableSchema, VERSION_COLUMN,
+        Column, Kind, KnownColumn, Lineage, Overlap, Privacy, RESCUED_COLUMN, TableKind, TableName,
+        TableSchema, VERSION_COLUMN,
     },
 };
 
@@ -45,12 +46,8 @@ fn claimant(table: &TableSchema) -> String {
 }
 
 /// The error begins with the setting that is at fault.
-pub fn map_table(
-    name: &TableName,
-    lineage: &Lineage,
-    settings: TableConfig,
-    sink: &SinkConfig,
-) -> Result<TableSchema, String> {
+pub fn map_table(name: &TableName, lineage: &Lineage, rules: &Rules) -> Result<TableSchema, String> {
+    let (settings, sink) = (rules.resolve(lineage)?, &rules.config.sink);
     let fold = |name: &str| {
         if let SinkConfig::Postgres { .. } = sink { name.to_owned() } else { name.to_lowercase() }
     };
@@ -58,20 +55,11 @@ pub fn map_table(
     let mut left_out = Vec::new();
     for known in &lineage.columns {
         let newest = newest_name(&known.name, &settings.renamed)?;
-        let mut names = names_by_setting(&known.name, &settings);
-        if !known.standing.is_mirrored() {
-            left_out.append(&mut names);
-            continue;
+        if known.standing.is_mirrored() {
+            columns.push(column_of(known, stored_name(&fold(newest), sink).to_owned(), &settings));
+        } else {
+            left_out.extend(names_by_setting(&known.name, &settings));
         }
-        let (kind, sql_type) = classify(&known.sql_type);
-        columns.push(Column {
-            name: known.name.clone(),
-            sink_name: stored_name(&fold(newest), sink).to_owned(),
-            number: known.number,
-            aliases: names.split_off(1),
-            sql_type,
-            kind,
-        });
     }
     let mut reserved = vec![VERSION_COLUMN, RESCUED_COLUMN];
     if let SinkConfig::Firehose(_) = sink {
@@ -103,17 +91,19 @@ pub fn map_table(
     let mut table = TableSchema {
         id: name.id(),
         kind: TableKind::Current,
-        target: in_sink(settings.target.unwrap_or(name.clone())),
+        target: in_sink(settings.target.clone().unwrap_or(name.clone())),
         history: None,
         name: name.clone(),
         identity: lineage.identity(),
         columns,
         key,
         left_out,
-        has_column_list: !lineage.sections.is_empty(),
-        partition_by: settings.partition_by,
-        lookback: settings.lookback,
+        has_column_list: rules.hides_columns(),
+        privacy: Privacy::default(),
+        partition_by: settings.partition_by.clone(),
+        lookback: settings.lookback.clone(),
     };
+    protect(&mut table, lineage, rules, &settings)?;
     if settings.history == Some(true) {
         let beside = TableName::new(&table.target.schema, format!("{}_history", table.target.table));
         let history =
@@ -126,6 +116,19 @@ pub fn map_table(
         table.history = Some(Arc::new(history));
     }
     Ok(table)
+}
+
+pub fn column_of(known: &KnownColumn, sink_name: String, settings: &TableConfig) -> Column {
+    let (kind, sql_type) = classify(&known.sql_type);
+    Column {
+        name: known.name.clone(),
+        sink_name,
+        number: known.number,
+        aliases: names_by_setting(&known.name, settings).split_off(1),
+        sql_type,
+        kind,
+        hashed: None,
+    }
 }
 
 fn refuse_shared_names(columns: &[Column], reserved: Vec<&str>) -> Result<(), String> {

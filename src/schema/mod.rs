@@ -3,10 +3,12 @@
 
 mod catalog;
 mod ddl;
+mod filter;
 mod live;
 mod mapping;
 mod migration;
 mod proposal;
+mod protection;
 mod settings;
 mod tables;
 mod types;

@@ -5,27 +5,29 @@ use std::{collections::BTreeSet, ops::Range};
 
 use super::mapping::{hint, names_by_setting};
 use crate::{
-    config::{Config, TableConfig},
+    config::{Config, Predicate, TableConfig},
     model::{KnownColumn, Lineage, TableName},
 };
 
 /// The settings that bear on one table.
 pub struct Rules<'c> {
     pub own: TableConfig,
-    /// The sections whose column lists apply, by name.
+    pub config: &'c Config,
+    /// The sections whose column lists and conditions apply, by name.
     lists: Vec<(String, &'c TableConfig)>,
 }
 
 impl<'c> Rules<'c> {
     /// `inherited` are sections that have applied to the table, or to another of its name.
     pub fn new(config: &'c Config, table: &TableName, inherited: &BTreeSet<String>) -> Self {
-        let with_lists = config.tables.iter().filter(|(_, section)| section.column_list().is_some());
+        let with_lists = config.tables.iter().filter(|(_, section)| section.guards_columns());
         let lists = with_lists.map(|(name, section)| (name.to_string(), section));
         Self {
             own: TableConfig {
                 history: Some(config.has_history(table)),
                 ..config.tables.get(table).cloned().unwrap_or_default()
             },
+            config,
             lists: lists.filter(|(name, _)| *name == table.to_string() || inherited.contains(name)).collect(),
         }
     }
@@ -35,20 +37,36 @@ impl<'c> Rules<'c> {
     }
 
     pub fn mentions(&self, name: &str) -> bool {
-        let mut listed =
-            self.lists.iter().filter_map(|(_, section)| section.column_list()).flat_map(|(_, list)| list);
-        self.own_section_mentions(name) || listed.any(|listed| listed == name)
+        let mut listed = self.lists.iter().flat_map(|(_, section)| section.guarded_names());
+        self.own_section_mentions(name) || listed.any(|(_, listed)| listed == name)
+    }
+
+    pub fn hides_columns(&self) -> bool {
+        self.lists.iter().any(|(_, section)| section.hides_columns())
+    }
+
+    /// `called` are the names by which the settings know the column, here and in the next.
+    pub fn hashes(&self, called: &BTreeSet<String>) -> bool {
+        self.lists.iter().flat_map(|(_, section)| &section.hash_columns).any(|name| called.contains(name))
+    }
+
+    pub fn filters_by(&self, called: &BTreeSet<String>) -> bool {
+        let conditions = self.lists.iter().flat_map(|(_, section)| &section.condition);
+        conditions.flat_map(|(_, names)| names).any(|name| called.contains(name))
+    }
+
+    pub fn conditions(&self) -> impl Iterator<Item = &Predicate> {
+        self.lists.iter().flat_map(|(_, section)| &section.condition).map(|(predicate, _)| predicate)
     }
 
     pub fn own_section_mentions(&self, name: &str) -> bool {
         let own = &self.own;
-        own.column_list().is_some_and(|(_, list)| list.iter().any(|listed| listed == name))
+        own.guarded_names().any(|(_, listed)| listed == name)
             || own.renamed.iter().any(|(old, new)| old == name || new == name)
             || own.lookback.as_ref().is_some_and(|lookback| lookback.column == name)
             || own.partition_by.iter().any(|text| text[partition_column(text)].eq_ignore_ascii_case(name))
     }
 
-    /// `called` are the names by which the settings know the column.
     pub fn leaves_out(&self, called: &BTreeSet<String>, is_key: bool) -> bool {
         let is_listed = |list: &Vec<String>| list.iter().any(|name| called.contains(name));
         self.lists.iter().any(|(_, section)| {
@@ -61,11 +79,9 @@ impl<'c> Rules<'c> {
     /// a column that is gone. Fails for a name that no column has had.
     pub fn resolve(&self, lineage: &Lineage) -> Result<TableConfig, String> {
         let mut settings = self.own.clone();
-        let listed = settings
-            .column_list()
-            .into_iter()
-            .flat_map(|(key, list)| list.iter().map(move |name| (key, name)));
-        for (key, name) in listed.chain(settings.renamed.keys().map(|name| ("renamed", name))) {
+        for (key, name) in
+            settings.guarded_names().chain(settings.renamed.keys().map(|name| ("renamed", name)))
+        {
             if !lineage.mentioned.contains(name) {
                 let known =
                     lineage.columns.iter().flat_map(|column| names_by_setting(&column.name, &settings));
@@ -98,7 +114,7 @@ fn present_name(name: &str, lineage: &Lineage) -> Option<String> {
 }
 
 /// Where the column is in `column`, `day(column)` or `bucket(16, column)`.
-fn partition_column(text: &str) -> Range<usize> {
+pub fn partition_column(text: &str) -> Range<usize> {
     let arguments =
         text.split_once('(').and_then(|(_, rest)| rest.trim_end().strip_suffix(')')).unwrap_or(text);
     let column =

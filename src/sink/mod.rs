@@ -96,6 +96,11 @@ pub trait Sink: Send + Sync {
         Upkept::Settled
     }
 
+    /// Every row that was deleted from the open table before this has left all of its files. None if that is not known.
+    fn purged_until(&self, _table: TableId) -> Option<Time> {
+        None
+    }
+
     /// Whether a row is still in the open table's files later after its deletion than the settings allow.
     fn is_erasure_overdue(&self, _table: TableId) -> bool {
         false
@@ -113,6 +118,26 @@ pub struct Terms {
     pub without: BTreeSet<String>,
     /// Keys that have no live row. A history loses all their versions, and no file is left with any.
     pub erased: BTreeSet<Key>,
+    /// No file or snapshot is left with anything but the live rows.
+    pub purges: bool,
+    /// For a history that is purged: what becomes of each of some rows, which are laid out as [`TableSchema::arrow`].
+    pub fates: Option<Fates>,
+}
+
+pub type Fates = Arc<dyn Fn(&RecordBatch) -> Result<Vec<Fate>> + Send + Sync>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate {
+    Stays,
+    Goes,
+    /// Only its key and the history's own columns keep their values.
+    BecomesDelete,
+}
+
+impl Terms {
+    pub fn drops_the_past(&self) -> bool {
+        self.purges || !self.erased.is_empty()
+    }
 }
 
 /// What a sink has found and done in opening a table.
@@ -124,7 +149,7 @@ pub struct Claimed {
     pub erased_versions: u64,
     /// See [`TableSchema::lacks_key`]. It need be set only when erasing.
     pub has_unkeyed_rows: bool,
-    /// What may still hold erased rows, in plain words.
+    /// What may still hold erased or purged rows, in plain words.
     pub still_held: Vec<String>,
 }
 
@@ -139,6 +164,11 @@ pub struct Fit {
     pub empties: bool,
     /// Some values may be missing afterwards.
     pub needs_scan: bool,
+    /// Its old snapshots hold values that the settings now hide, and with `removes_rows` it may itself.
+    pub purges: bool,
+    pub removes_rows: bool,
+    /// Why a person must agree first. Each goes on from "sink table T".
+    pub objections: Vec<String>,
     /// A column that is no longer written, and one that is added, where nothing shows that they are two.
     pub possible_rename: Option<(String, String)>,
     /// About how many rows it will read, if that is known beforehand.

@@ -18,6 +18,8 @@ pub struct Thresholds {
     pub horizon: Option<Version>,
     /// A row above this has no real commit time, and loses to any change.
     pub ceiling: Version,
+    /// A tombstone may be of a change that failed an earlier filter, and then yields to that same change.
+    pub was_filtered: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +90,13 @@ impl Merge {
         }
         winners.retain_mut(|winner| {
             let known = known.next().flatten();
-            if known.is_some_and(|entry| !beats(winner, entry.version) && entry.version <= ceiling) {
+            let yields = |entry: Entry| {
+                thresholds.was_filtered
+                    && !entry.is_live()
+                    && winner.op != Op::Delete
+                    && entry.version == winner.version
+            };
+            if known.is_some_and(|it| !beats(winner, it.version) && it.version <= ceiling && !yields(it)) {
                 return false;
             }
             winner.replaces = known.filter(Entry::is_live);
@@ -233,7 +241,8 @@ mod tests {
         state::{Budget, LiveRows, Slot, Slots},
     };
 
-    const OPEN: Thresholds = Thresholds { floor: None, horizon: None, ceiling: Version(1000) };
+    const OPEN: Thresholds =
+        Thresholds { floor: None, horizon: None, ceiling: Version(1000), was_filtered: false };
 
     fn key(id: u8) -> Key {
         KeySeed(1, 2).hash(&[id])

@@ -31,6 +31,28 @@ pub struct StoredLetter {
 }
 
 impl StoredLetter {
+    fn new(letter: &DeadLetter, stored_at: Time) -> Self {
+        Self {
+            id: letter.id.clone(),
+            position: letter.position.clone(),
+            cause: letter.cause.clone(),
+            stored_at,
+            truncated: letter.truncated,
+            records: letter.records.iter().map(|record| STANDARD.encode(record)).collect(),
+        }
+    }
+
+    fn decoded(&self) -> Result<DeadLetter> {
+        let Self { id, position, cause, truncated, .. } = self.clone();
+        Ok(DeadLetter {
+            id,
+            position,
+            cause,
+            truncated,
+            records: self.records()?.into_iter().map(Into::into).collect(),
+        })
+    }
+
     /// A false commit time stays false when the clock has passed it.
     pub fn can_be_replayed(&self) -> bool {
         !self.truncated && !self.cause.ends_with(DeadLetter::FROM_THE_FUTURE)
@@ -54,14 +76,7 @@ pub async fn add(lease: &Lease, letters: &[DeadLetter], now: Time) -> Result<Vec
         Some(last) => read(&lease.store, &last).await?,
         None => Vec::new(),
     };
-    all.extend(letters.iter().map(|letter| StoredLetter {
-        id: letter.id.clone(),
-        position: letter.position.clone(),
-        cause: letter.cause.clone(),
-        stored_at: now,
-        truncated: letter.truncated,
-        records: letter.records.iter().map(|record| STANDARD.encode(record)).collect(),
-    }));
+    all.extend(letters.iter().map(|letter| StoredLetter::new(letter, now)));
     files.push(write(lease, &all).await?);
     Ok(files)
 }
@@ -81,11 +96,27 @@ pub async fn remove(lease: &Lease, ids: &BTreeSet<String>) -> Result<Vec<LetterF
     Ok(after)
 }
 
-pub async fn ids(lease: &Lease) -> Result<BTreeSet<String>> {
-    let (files, mut ids) = (lease.manifest().letters.clone(), BTreeSet::new());
-    for file in files {
-        ids.extend(read(&lease.store, &file).await?.into_iter().map(|letter| letter.id));
+/// Returns every letter's id, once each has been replaced by what `redact` makes of it.
+pub async fn load(
+    lease: &Lease,
+    redact: impl Fn(&DeadLetter) -> Option<DeadLetter>,
+) -> Result<BTreeSet<String>> {
+    let (mut files, mut ids) = (lease.manifest().letters.clone(), BTreeSet::new());
+    for file in &mut files {
+        let mut letters = read(&lease.store, file).await?;
+        let mut has_changed = false;
+        for letter in &mut letters {
+            if let Some(redacted) = redact(&letter.decoded()?) {
+                *letter = StoredLetter::new(&redacted, letter.stored_at);
+                has_changed = true;
+            }
+            ids.insert(letter.id.clone());
+        }
+        if has_changed {
+            *file = write(lease, &letters).await?;
+        }
     }
+    lease.change().replace_letters(files);
     Ok(ids)
 }
 

@@ -23,7 +23,7 @@ use crate::schema::{Known, Tables};
 /// The newest version of the manifest, of the files that it names, and of requests.
 ///
 /// Format 2 adds places, pauses and what migrations leave behind, format 3 one ledger for all tables, and format 4
-/// erasures. Each is written only while it is needed, since an earlier release would pass over those and lose changes.
+/// erasures, hashes and filters. Each is written only while it is needed, since an earlier release would pass over those and lose changes.
 pub const FORMAT: u32 = 4;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -184,7 +184,7 @@ impl Manifest {
             |table: &TableState| table.doubt.is_none() && table.holds.is_empty() && !table.is_adopting;
         let has_migrations =
             self.lineages.values().any(Lineage::has_history) || !self.tables.values().all(is_plain);
-        if self.tables.values().any(|table| table.erased.is_some() || table.erasing.is_some()) {
+        if self.tables.values().any(|table| table.erased.is_some() || table.protection.is_some()) {
             4
         } else if !self.ledger.is_empty() {
             3

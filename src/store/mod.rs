@@ -26,7 +26,7 @@ use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, path::Path};
 pub use requests::{Erasure, Request, Requests};
 pub use shelf::Shelf;
 pub use standby::{Candidate, Standby};
-pub use table_state::{Agreement, Doubt, Erasing, HistoryState, Load, Scan, TableState, Wanted};
+pub use table_state::{Agreement, Doubt, Erasing, HistoryState, Load, Purge, Scan, TableState, Wanted};
 pub use transitions::{
     Change, Committed, ErasureStart, LoadPlan, NewPiece, Receipts, Remembered, ScanStart, TableRecord,
 };

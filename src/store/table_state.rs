@@ -60,6 +60,21 @@ pub struct TableState {
     /// The next opening removes these keys' past from the sink.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub erasing: Option<Erasing>,
+    /// Stands for its `hash_columns`, hash key and `where` as they last were. It stays set once they are gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub protection: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub purge: Option<Purge>,
+    /// Every row that was deleted before this has left all of the sink table's files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub purged_until: Option<Time>,
+}
+
+/// The sink holds something that the settings now hide. It goes once the table has caught up and has no scan left.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Purge {
+    /// It may be whole rows.
+    pub removes_rows: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -132,6 +147,11 @@ impl TableState {
         self.history.as_ref().map_or(Agreement::Sure, |history| history.agreement)
     }
 
+    /// Whether nothing is left that needs the table to be opened again.
+    pub fn is_settled(&self) -> bool {
+        self.agreement() == Agreement::Sure && self.purge.is_none()
+    }
+
     pub(super) fn unsettle_history(&mut self) {
         if let Some(history) = self.history.as_mut().filter(|history| history.agreement == Agreement::Sure) {
             history.agreement = Agreement::Unsure;
@@ -140,6 +160,11 @@ impl TableState {
 
     /// Why `backfill --skip` or `--from` cannot be used on this table now.
     pub fn refusal_to_pass_over(&self, name: &str) -> Option<String> {
+        if self.purge.is_some_and(|purge| purge.removes_rows) {
+            return Some(format!(
+                "`where` of {name} has changed, so its scan must finish: run `dsql-mirror backfill {name}`"
+            ));
+        }
         let has_begun = match &self.load.running {
             _ if self.load.loaded && self.doubt.is_some_and(|doubt| doubt.scanned_at.is_none()) => true,
             Some(scan) => scan.from.is_none(),

@@ -28,13 +28,14 @@ const FILE_RECORDS: usize = 250_000;
 const ROUNDS: usize = 3;
 
 fn main() {
-    let all: [(&str, fn()); 13] = [
+    let all: [(&str, fn()); 14] = [
         ("orders", orders),
         ("shapes", shapes),
         ("kinesis", kinesis),
         ("freshness", freshness),
         ("large", large),
         ("history", history::rate_and_length),
+        ("privacy", privacy),
         ("postgres", database::sink),
         ("scan", database::scan),
         ("cloud", cloud::sizes),
@@ -99,6 +100,19 @@ fn orders() {
         "  a DuckDB scan takes {} times that of the same rows freshly written",
         folder.peer("scan")["ratio"]
     );
+}
+
+/// The condition admits every row, so as many are hashed and written as without it.
+fn privacy() {
+    const PROTECTED: &str = "PRIVACY__HASH_KEY=0123456789abcdef0123456789abcdef TABLE__orders__HASH_COLUMNS=customer_id \
+        TABLE__orders__WHERE=status<>'lost'";
+    let (folder, workload, records) = prepared(ORDERS);
+    let (plain, protected) = (0..ROUNDS)
+        .map(|_| (catch_up(&folder, &workload, ""), catch_up(&folder, &workload, PROTECTED)))
+        .unzip();
+    let (plain, protected) =
+        (report("orders", records, plain), report("orders, hashed and filtered", records, protected));
+    println!("  {:.0}% of the rate", 100.0 * plain.seconds / protected.seconds);
 }
 
 fn slow_peers() {

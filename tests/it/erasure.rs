@@ -1,7 +1,6 @@
 //! `erase` leaves nothing of a deleted row, and takes nothing else.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::{
     Project, assert_mentions, eventually,
@@ -35,21 +34,6 @@ fn unset(email: &str, version: i64) -> String {
     change("d", "t", version, &image(email, ""))
 }
 
-/// All that the warehouse and the state store hold, decoded.
-fn everything(project: &Project) -> String {
-    let mut text = String::new();
-    if project.path("warehouse").exists() {
-        text = Value::from(project.readers(&["decode", "warehouse"])).to_string();
-    }
-    for file in project.files_in("state") {
-        let content = String::from_utf8_lossy(&std::fs::read(file).unwrap_or_default()).into_owned();
-        let decoded = content.split('"').filter_map(|part| STANDARD.decode(part).ok());
-        text.extend(decoded.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()));
-        text += &content;
-    }
-    text
-}
-
 fn a_deleted_rows_past_goes_for_good_and_a_live_one_is_refused(new: fn(&str) -> Subject) {
     let subject = new(SCHEMA);
     let project = &subject.0;
@@ -67,13 +51,13 @@ fn a_deleted_rows_past_goes_for_good_and_a_live_one_is_refused(new: fn(&str) -> 
     assert_mentions(&project.exits(3, &format!("erase t {KEY}")), &["nothing was erased", "live"]);
     // It reads the stream first.
     project.feed(&[unset("zz-secret", 30)]);
-    assert!(everything(project).contains("zz-secret"));
+    assert!(project.everything_stored().contains("zz-secret"));
 
     let outcome = project.json(&format!("erase t {KEY} --json")).remove(0);
     let counts = ["versions", "dead_letters", "parked_pieces"].map(|name| outcome[name].as_u64().unwrap());
     assert_eq!(counts, [3, 1, 2], "{outcome}");
     assert_eq!(outcome["still_held"] == json!([]), subject.1.is_none(), "{outcome}");
-    assert!(!everything(project).contains("zz-secret"));
+    assert!(!project.everything_stored().contains("zz-secret"));
     assert_eq!(project.letters().len(), 1);
 
     // Late copies, also once the tombstone has expired and the key has been used again.
@@ -82,7 +66,7 @@ fn a_deleted_rows_past_goes_for_good_and_a_live_one_is_refused(new: fn(&str) -> 
         &[&parked[2..], &others_parked[2..], &[set("zz-secret", 20), unset("zz-secret", 30)]].concat(),
     );
     project.mirror(&[set("zz-secret", 15), from_the_future("zz-secret")]);
-    assert!(!everything(project).contains("zz-secret"));
+    assert!(!project.everything_stored().contains("zz-secret"));
     project.mirror(&[set("zz-secret", 40), set("zz-secret", 10)]);
     let mut left =
         Vec::from_iter(subject.rows("t_history").iter().map(|row| row["_cdc_ts_ns"].as_i64().unwrap()));
@@ -99,7 +83,7 @@ fn a_running_worker_erases_from_a_table_without_a_history_and_says_what_a_tag_ke
     let worker = project.start();
     worker.await_state("t", "following");
     assert_mentions(&project.exits(0, &format!("erase t {KEY}")), &["Still held", "tags or branches keep 1"]);
-    assert!(everything(&project).contains("zz-secret"));
+    assert!(project.everything_stored().contains("zz-secret"));
 
     project.outside("untag", "public.t");
     // As a kill in the middle of writing leaves it.
@@ -108,7 +92,7 @@ fn a_running_worker_erases_from_a_table_without_a_history_and_says_what_a_tag_ke
     let unfinished = format!("{}#1", written.unwrap().display());
     std::fs::write(unfinished, "zz-secret").unwrap();
     assert_mentions(&project.exits(0, &format!("erase t {KEY}")), &["No file or snapshot"]);
-    assert!(!everything(&project).contains("zz-secret") && !worker.log().contains("zz-secret"));
+    assert!(!project.everything_stored().contains("zz-secret") && !worker.log().contains("zz-secret"));
     project.feed(&[set("other", 30)]);
     eventually("it goes on", || project.json("show t --json")[0]["_cdc_ts_ns"] == 30);
     worker.stop();

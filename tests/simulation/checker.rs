@@ -6,6 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::history::Past;
 
 pub const TABLES: usize = 3;
+/// In some seeds this table has only the rows whose value is below the next. To the checker the rest are deleted.
+pub const FILTERED: usize = 1;
+pub const MATCHING: i64 = 600_000;
 
 /// What a row holds besides its key.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,6 +38,7 @@ pub struct Checker {
     pub has_scans: bool,
     /// The values of rows that a scan has read before the mirror knew of their third column.
     pub read_without_extra: BTreeSet<i64>,
+    pub is_filtered: bool,
     pub pasts: [Past; TABLES],
     /// What the source committed before this is not in the stream.
     pub first_streamed: i64,
@@ -44,7 +48,12 @@ pub struct Checker {
 
 impl Checker {
     pub fn source_commits(&mut self, table: usize, id: i64, version: i64, image: Option<Image>) {
+        let image = image.filter(|image| !(self.filters(table) && image.value >= MATCHING));
         self.history[table].entry(id).or_default().insert(version, image);
+    }
+
+    pub fn filters(&self, table: usize) -> bool {
+        self.is_filtered && table == FILTERED
     }
 
     pub fn source_at(&self, table: usize, time: i64) -> Vec<Row> {

@@ -65,7 +65,8 @@ impl Checker {
             if entry.transaction.is_some() && entry.version <= erased_until {
                 return Err(format!("{entry:?} has come back after it was erased"));
             }
-            if !self.was_real(table, entry) {
+            let has_matched = self.history[table][&entry.id].values().any(Option::is_some);
+            if !self.was_real(table, entry) || (self.filters(table) && !has_matched) {
                 return Err(format!("the source never had {entry:?}"));
             }
         }
@@ -99,6 +100,8 @@ impl Checker {
             self.history[table].iter().flat_map(|(&id, changes)| changes.keys().map(move |&it| (id, it)));
         all.filter(|(_, version)| (self.first_streamed..=until).contains(version))
             .filter(|(id, version)| self.pasts[table].erased.get(id).is_none_or(|erased| *version > erased.1))
+            // Of a filtered table's deletes, only those that end a row are history.
+            .filter(|(id, version)| !self.filters(table) || self.history[table][id][version].is_some())
             .find(|change| !held.contains(change))
     }
 
@@ -110,7 +113,9 @@ impl Checker {
         }
         if is_complete
             && !self.has_scans
-            && let Some(entry) = entries.iter().find(|it| it.transaction.is_none())
+            && let Some(entry) = entries
+                .iter()
+                .find(|it| it.transaction.is_none() && (it.image.is_some() || !self.filters(table)))
         {
             return Err(format!("the history of table {table} has {entry:?} in place of a record"));
         }

@@ -15,7 +15,7 @@ use rand::{Rng, SeedableRng, rngs::SmallRng};
 use tokio::time::Instant;
 
 use crate::{
-    checker::{Checker, TABLES},
+    checker::{Checker, FILTERED, MATCHING, TABLES},
     sink::{self, Trouble},
     upstream::Stream,
 };
@@ -25,8 +25,8 @@ pub struct World {
     /// Zero once healed.
     pub fault_scale: u32,
     pub config: Arc<Config>,
-    /// The same with more histories, until it takes its place.
-    pub next_config: Option<Arc<Config>>,
+    /// It may have one more history.
+    final_config: Arc<Config>,
     pub checker: Checker,
     pub stream: Stream,
     /// How many tables the source has so far.
@@ -77,9 +77,14 @@ impl World {
             if has_markers { "watermark_table = 'marks'" } else { "" },
         );
         // The last table may not exist yet.
+        checker.is_filtered = rng.random_bool(0.5);
         for table in 0..TABLES - 1 {
+            settings += &format!("\n[table.t{table}]");
+            if table == FILTERED && checker.is_filtered {
+                settings += &format!("\nwhere = 'value < {MATCHING}'");
+            }
             if !checker.whole_transactions && rng.random_bool(0.2) {
-                settings += &format!("\n[table.t{table}]\ninterval = '{}s'", rng.random_range(1..25));
+                settings += &format!("\ninterval = '{}s'", rng.random_range(1..25));
             }
         }
         let config = |histories: &[usize]| {
@@ -91,7 +96,8 @@ impl World {
         // The first table always has one.
         let last = if rng.random_bool(0.5) { vec![0, 2] } else { vec![0] };
         checker.pasts[1].is_late = rng.random_bool(0.5);
-        let next_config = checker.pasts[1].is_late.then(|| config(&[&last[..], &[1]].concat()));
+        let all = config(&[&last[..], &[1]].concat());
+        let first = if checker.pasts[1].is_late { config(&last) } else { all.clone() };
         let began = Instant::now();
         let skipped = Arc::new(Mutex::new(Duration::ZERO));
         let clock = Clock::new({
@@ -102,8 +108,8 @@ impl World {
         });
         Self {
             fault_scale: rng.random_range(1..5),
-            config: config(&last),
-            next_config,
+            config: first,
+            final_config: all,
             stream: Stream::default(),
             // Only a database can tell the workers of a new table.
             source_tables: if checker.has_scans { TABLES - 1 } else { TABLES },
@@ -124,7 +130,7 @@ impl World {
     }
 
     pub fn turn_on_more_history(&mut self) {
-        self.config = self.next_config.take().unwrap_or(self.config.clone());
+        self.config = self.final_config.clone();
     }
 
     pub fn has_history(&self, table: usize) -> bool {

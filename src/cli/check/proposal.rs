@@ -122,8 +122,11 @@ async fn objection(
         Err(error) if matches!(Stop::of(&error), Some(Stop::Usage(_))) => Ok(Some(format!("{error:#}"))),
         Err(error) => Err(error),
         Ok(fit) => {
-            let discard =
-                fit.and_then(|mut fit| fit.discards.pop()).filter(|_| parts.config.pauses_before_discarding);
+            let mut fit = fit.unwrap_or_default();
+            if let Some(why) = fit.objections.pop() {
+                return Ok(Some(format!("sink table {} {why}", table.target)));
+            }
+            let discard = fit.discards.pop().filter(|_| parts.config.pauses_before_discarding);
             Ok(discard
                 .map(|why| format!("sink table {} {why}, and schema.on_change is \"pause\"", table.target)))
         }

@@ -316,7 +316,7 @@ impl<'a> Commit<'a> {
                     table.note_addition(addition, &merge)?;
                     self.context.board.metrics.history_versions.inc_by(merge.winners.len() as u64);
                 } else {
-                    table.apply(&merge, slots, !self.lane.is_recovering())?;
+                    table.apply(&merge, slots, !self.lane.is_recovering(), owed.addition.is_some())?;
                     owed.applied = Some(merge);
                 }
                 if owed.addition.is_none() {

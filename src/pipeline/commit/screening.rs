@@ -22,7 +22,7 @@ impl Commit<'_> {
     pub(super) async fn confirm_columns(&mut self) -> Result<bool> {
         let context = self.context;
         let Some(database) = context.database.as_ref() else { return Ok(false) };
-        if self.owed.is_empty() || !context.config.has_column_lists() {
+        if self.owed.is_empty() || !context.config.guards_columns() {
             return Ok(false);
         }
         let read = timeout(READ_WITHIN, database.catalog()).await;

@@ -35,6 +35,19 @@ impl Lookup<'_> {
         Ok(found)
     }
 
+    /// Every version of these changes' keys, and whether it is a delete.
+    pub async fn past_of(&self, changes: &[Winner]) -> Result<Vec<((Key, Version), bool)>> {
+        let history = &self.history.table;
+        let columns = Some(self.identity().chain([history.op_at()]).collect());
+        let mut found = Vec::new();
+        for rows in self.recall(changes, Selection { columns, ..Selection::default() }).await? {
+            found.extend(
+                self.keys_of(&rows).into_iter().zip(versions_of(&rows)).zip(history.deletes_among(&rows)),
+            );
+        }
+        Ok(found)
+    }
+
     /// For each change, whether its key's last row at its version says the same.
     pub async fn says_the_same(&self, changes: &[Winner]) -> Result<Vec<bool>> {
         let (history, seed) = (&self.history.table, self.context.writer.seed);

@@ -5,6 +5,7 @@
 //! newer than its key's entry needs no look-up.
 
 mod alignment;
+mod departures;
 mod lookup;
 mod recent;
 mod sifting;
@@ -39,6 +40,8 @@ pub struct History {
     pub loaded_at: Option<Time>,
     /// Up to here it may hold versions that are newer than their keys' entries in the index.
     unindexed_until: Option<Version>,
+    /// Up to here the table may have changes that it has yet to get.
+    table_ahead_until: Option<Version>,
     recent: Recent,
     /// The last answer of [`lookup::Lookup::changed_at`].
     changed_at: Mutex<Option<(Version, Arc<HashSet<Key>>)>>,
@@ -51,6 +54,8 @@ pub struct Addition {
     loaded_at: Time,
     /// The highest version among those that the table does not take.
     unindexed: Option<Version>,
+    /// What [`History::table_ahead_until`] was before the table had this commit.
+    table_ahead_until: Option<Version>,
     /// One of those is now its key's newest, and the table has something else.
     pub disagrees: bool,
 }
@@ -64,9 +69,14 @@ impl History {
             newest,
             loaded_at: claimed.loaded_at.max(loaded_at),
             unindexed_until: newest,
+            table_ahead_until: None,
             recent: Recent::new(newest, room),
             changed_at: Mutex::default(),
         }
+    }
+
+    pub fn note_table_ahead(&mut self, newest: Version) {
+        self.table_ahead_until = self.table_ahead_until.max(Some(newest));
     }
 
     /// For once the sink has acknowledged it.
@@ -74,6 +84,7 @@ impl History {
         self.recent.add(&merge.winners);
         self.newest = self.newest.max(Some(addition.newest));
         self.loaded_at = Some(addition.loaded_at);
+        self.table_ahead_until = addition.table_ahead_until;
         self.unindexed_until = self.unindexed_until.max(addition.unindexed);
         self.changed_at
             .get_mut()
@@ -94,7 +105,13 @@ impl History {
             }
         }
         let merge = Merge::appending(self.table.clone(), widened, chosen);
-        let addition = Addition { newest: merge.newest, loaded_at, unindexed: None, disagrees: false };
+        let addition = Addition {
+            newest: merge.newest,
+            loaded_at,
+            unindexed: None,
+            table_ahead_until: self.table_ahead_until,
+            disagrees: false,
+        };
         (merge, addition)
     }
 

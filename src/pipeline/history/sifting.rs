@@ -1,10 +1,12 @@
 //! Finds the changes of a batch that a history lacks. Most are plainly new or among the `recent` ones, and the rest are
 //! looked up in the history, where their commit times say where to look.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use hashbrown::{HashMap, HashSet, HashTable};
 
-use super::{Addition, History, lookup::Lookup};
+use super::{Addition, History, departures::keep_only_departures, lookup::Lookup};
 use crate::{
     model::{Changes, Key, Op, Origin, Version},
     pipeline::context::Context,
@@ -34,6 +36,15 @@ impl Sifting<'_> {
         self.drop_restated(merge, &mut changes).await?;
         self.drop_unreadable(&mut changes);
         self.drop_refused(merge, &mut changes);
+        let mut parts = merge.changes.clone();
+        if merge.table.privacy.filter.is_some() && merge.table.has_key() {
+            let entries = self.entries(&changes)?;
+            let lookup = self.lookup(&merge.changes);
+            for deletes in keep_only_departures(&lookup, &mut changes, entries, self.blind_until()).await? {
+                changes.extend(Winner::each_of(&deletes, parts.len() as u32));
+                Arc::make_mut(&mut parts).push(deletes);
+            }
+        }
         if !merge.table.has_key() {
             merge.counts.applied =
                 changes.iter().filter(|change| change.origin == Origin::Stream).count() as u64;
@@ -47,7 +58,7 @@ impl Sifting<'_> {
             changes.iter().filter(|it| self.is_below_the_floor(it)).map(|change| change.version).max();
         let disagrees = self.disagrees(&changes)?;
         let now = self.context.clock.now();
-        let (merge, addition) = cpu::in_place(|| self.history.append(&merge.changes, changes, now));
+        let (merge, addition) = cpu::in_place(|| self.history.append(&parts, changes, now));
         Ok(Some((merge, Addition { unindexed, disagrees, ..addition })))
     }
 
@@ -110,8 +121,13 @@ impl Sifting<'_> {
         Ok(())
     }
 
+    /// Up to here the index does not show that a change is new.
+    fn blind_until(&self) -> Option<Version> {
+        self.history.unindexed_until.max(self.thresholds.horizon)
+    }
+
     async fn drop_held(&self, merge: &Merge, changes: &mut Vec<Winner>) -> Result<()> {
-        let History { newest, unindexed_until, .. } = *self.history;
+        let newest = self.history.newest;
         let is_late = |change: &Winner| Some(change.version) <= newest && change.origin != Origin::Scan;
         let mut suspects = Vec::new();
         changes.retain(|change| {
@@ -120,7 +136,7 @@ impl Sifting<'_> {
             is_held != Some(true)
         });
         if merge.table.has_key() {
-            let blind_until = unindexed_until.max(self.thresholds.horizon);
+            let blind_until = self.blind_until();
             let mut entries = self.entries(&suspects)?.into_iter();
             suspects.retain(|change| {
                 let indexed = entries.next().flatten().map(|entry| entry.version);

@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail};
 
-use super::opening::{Occasion, Opened, held};
+use super::{
+    opening::{Occasion, Opened, held},
+    purging,
+};
 use crate::{
     model::{Changes, TableSchema},
     pipeline::{
@@ -40,7 +43,9 @@ impl HistoryOpener<'_> {
         let Context { sink, lease, writer, clock, .. } = context;
         let Some(history) = &table.history else { return Ok(None) };
         let mut terms = Terms { may_discard: false, ..terms.clone() };
-        let exists = sink.check(history, &writer.mirror, &terms).await?.is_some();
+        let fit = sink.check(history, &writer.mirror, &terms).await?;
+        let exists = fit.is_some();
+        purging::prepare(context, history, &fit.unwrap_or_default()).await?;
         lease.change().note_history_target(&table.name, &history.target);
         let stored = lease.manifest().table(&table.name).history.clone().unwrap_or_default();
         if !exists && stored.newest.is_some() {
@@ -93,7 +98,7 @@ impl HistoryOpener<'_> {
         let Self { context, occasion, pulse, .. } = *self;
         let name = &self.table.name;
         let is_unseeded = context.lease.manifest().table(name).agreement() == Agreement::Unseeded;
-        if !is_unseeded && !occasion.is_for_alignment {
+        if !is_unseeded && !occasion.settles {
             return Ok(());
         }
         let was_empty = opened.history.newest.is_none();

@@ -2,6 +2,7 @@
 
 mod history_opening;
 mod opening;
+mod purging;
 mod roster;
 mod state;
 
@@ -23,7 +24,7 @@ use crate::{
     platform::cpu,
     sink::{Pace, STEP_LIMIT, Upkept},
     state::{Merge, Moves, Slots, TableIndex, Thresholds},
-    store::{Agreement, PlaceId},
+    store::PlaceId,
 };
 
 const REST_FROM_UPKEEP: Duration = Duration::from_secs(30);
@@ -42,11 +43,11 @@ pub struct Table {
     freshness: Option<Duration>,
     /// It outlasts a reopening, which upkeep itself may have caused.
     upkeep_failure: Option<UpkeepFailure>,
-    /// It was closed so that its next opening aligns its history.
-    is_aligning: bool,
+    /// It was closed so that its next opening aligns its history, or purges it.
+    is_settling: bool,
     opening_began: Instant,
     /// Late records may call for one alignment after another, which must leave time to follow the stream.
-    aligns_again_at: Instant,
+    settles_again_at: Instant,
 }
 
 pub struct UpkeepFailure {
@@ -87,9 +88,9 @@ impl Table {
             access: Access::Closed,
             freshness: None,
             upkeep_failure: None,
-            is_aligning: false,
+            is_settling: false,
             opening_began: Instant::now(),
-            aligns_again_at: Instant::now(),
+            settles_again_at: Instant::now(),
         };
         table.note(if is_paused { Event::Pause } else { Event::Resume });
         table
@@ -193,15 +194,14 @@ impl Table {
         self.schema.iter().flat_map(TableSchema::in_sink).map(|table| table.id).collect()
     }
 
-    pub fn agrees_with_history(&self) -> bool {
-        self.schema().is_none_or(|schema| schema.history.is_none())
-            || self.context.lease.manifest().table(&self.name).agreement() == Agreement::Sure
+    pub fn is_settled(&self) -> bool {
+        self.context.lease.manifest().table(&self.name).is_settled()
     }
 
     /// It must also have all that was read, when it is closed for that.
-    pub fn is_alignment_due(&self) -> bool {
-        let is_rested = Instant::now() >= self.aligns_again_at || !self.context.until.is_service();
-        !self.agrees_with_history() && is_rested && self.is_complete()
+    pub fn is_due_to_settle(&self) -> bool {
+        let is_rested = Instant::now() >= self.settles_again_at || !self.context.until.is_service();
+        !self.is_settled() && is_rested && self.is_complete()
     }
 
     /// Whether it is following, with no scan and nothing from its opening left to do.
@@ -210,7 +210,7 @@ impl Table {
     }
 
     fn occasion(&self) -> Occasion {
-        Occasion { follows_failure: self.state != State::Sound, is_for_alignment: self.is_aligning }
+        Occasion { follows_failure: self.state != State::Sound, settles: self.is_settling }
     }
 
     fn begin_opening(&mut self, opening: Opening) {
@@ -219,7 +219,7 @@ impl Table {
     }
 
     fn finish_opening(&mut self, opened: Opened) {
-        let Opened { index, pending_deletes, history, erased, mut still_held, .. } = opened;
+        let Opened { index, pending_deletes, history, erased, mut still_held, has_purged, .. } = opened;
         let lease = &self.context.lease;
         tracing::info!(table = %self.name, target = %index.table.target, rows = index.rows, "opened");
         let mut open = Open { index, pending: Vec::new(), history: None, erased, has_overdue_erasure: false };
@@ -227,25 +227,31 @@ impl Table {
             open.pending.push(Changes::from_tombstones(&open.index.table, &pending_deletes));
         }
         let mut erased_versions = 0;
-        if let Some(OpenedHistory { history, claimed, agreement, restated }) = history {
+        let mut unkeyed = None;
+        if let Some(OpenedHistory { mut history, claimed, agreement, restated }) = history {
             lease.change().note_history(&self.name, history.newest, history.loaded_at);
             agreement.into_iter().for_each(|agreement| {
                 lease.change().note_agreement(&self.name, agreement, open.index.newest)
             });
+            history.note_table_ahead(open.index.newest);
             erased_versions = claimed.erased_versions;
             still_held.extend(claimed.still_held);
-            still_held.extend(claimed.has_unkeyed_rows.then(|| {
+            unkeyed = claimed.has_unkeyed_rows.then(|| {
                 format!(
                     "{} has versions from before its key changed, which no key finds",
                     history.table.target
                 )
-            }));
+            });
             open.pending.extend(restated);
             open.history = Some(history);
         }
+        if has_purged {
+            lease.change().end_purge(&self.name, &still_held, self.context.clock.now());
+        }
+        still_held.extend(unkeyed);
         lease.change().end_erasure(&self.name, erased_versions, still_held);
-        if std::mem::take(&mut self.is_aligning) {
-            self.aligns_again_at = Instant::now() + self.opening_began.elapsed() * REST_FROM_ALIGNMENT;
+        if std::mem::take(&mut self.is_settling) {
+            self.settles_again_at = Instant::now() + self.opening_began.elapsed() * REST_FROM_ALIGNMENT;
         }
         self.access = Access::Open(Box::new(open));
     }
@@ -261,7 +267,9 @@ impl Table {
         let has_key = self.schema().is_some_and(|schema| schema.has_key());
         // Without a key, every change is for the history alone.
         let floor = if has_key { stored.drops_until() } else { Some(Version(i64::MAX)) };
-        Thresholds { floor, horizon: stored.horizon, ceiling }
+        // A sink that cannot be read back has a tombstone for each row that it was sent.
+        let was_filtered = stored.protection.is_some() && self.context.abilities.is_readable();
+        Thresholds { floor, horizon: stored.horizon, ceiling, was_filtered }
     }
 
     /// Judges `changes` against what the sink has acknowledged. `refused` are the keys that it has refused.
@@ -293,7 +301,9 @@ impl Table {
         let Open { index, history, .. } = self.open()?;
         let doubt = self.context.lease.manifest().table(&self.name).doubt;
         // No scan stands in for the records of a table without a key, so only the risk of a leak drops them.
-        let doubt = doubt.filter(|_| index.table.has_key() || index.table.has_column_list);
+        let doubt = doubt.filter(|_| {
+            index.table.has_key() || index.table.has_column_list || index.table.privacy.filter.is_some()
+        });
         Some(Sifting {
             context: &self.context,
             history: history.as_ref()?,
@@ -329,9 +339,18 @@ impl Table {
     }
 
     /// Records a merge that the sink has acknowledged.
-    pub fn apply(&mut self, merge: &Merge, slots: Slots, took_pending: bool) -> Result<()> {
+    pub fn apply(
+        &mut self,
+        merge: &Merge,
+        slots: Slots,
+        took_pending: bool,
+        is_history_to_follow: bool,
+    ) -> Result<()> {
         let open = self.open_mut()?;
         cpu::in_place(|| open.index.apply(merge, slots))?;
+        if let Some(history) = open.history.as_mut().filter(|_| is_history_to_follow) {
+            history.note_table_ahead(merge.newest);
+        }
         if took_pending {
             open.pending.clear();
         }
@@ -379,6 +398,9 @@ impl Table {
         let mut is_busy = false;
         for id in in_sink {
             is_busy |= self.keep_up_in_sink(id, pace).await?;
+        }
+        if let Some(until) = self.context.sink.purged_until(self.id) {
+            self.context.lease.change().note_purged(&self.name, until);
         }
         Ok(is_busy)
     }

@@ -10,7 +10,10 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::history_opening::{HistoryOpener, OpenedHistory};
+use super::{
+    history_opening::{HistoryOpener, OpenedHistory},
+    purging,
+};
 use crate::{
     model::{Column, Digest, Fault, Key, Next, Stop, TableName, TableSchema, Version},
     pipeline::context::{Context, OPENINGS_AT_ONCE},
@@ -44,8 +47,9 @@ pub struct Opened {
     pub history: Option<OpenedHistory>,
     /// As [`crate::store::TableState::erased`].
     pub erased: HashMap<Key, Version>,
-    /// What erasing has left of the table itself.
+    /// What erasing or purging has left of the table itself.
     pub still_held: Vec<String>,
+    pub has_purged: bool,
 }
 
 /// Why the table is being opened, beyond that it was closed.
@@ -53,8 +57,8 @@ pub struct Opened {
 pub struct Occasion {
     /// It has failed, so its history may have lost files.
     pub follows_failure: bool,
-    /// It has all of the stream, so it can be compared with its history.
-    pub is_for_alignment: bool,
+    /// It has all of the stream and no scan left, so it can be compared with its history, and purged.
+    pub settles: bool,
 }
 
 impl Opening {
@@ -119,6 +123,7 @@ impl Opener {
             erased: stored.erasing.map(|erasing| erasing.keys).unwrap_or_default(),
             ..Terms::default()
         };
+        purging::note_protection(context, schema)?;
         if !schema.has_key() {
             context.lease.change().note_target(schema, true, false);
             return self.load(terms).await;
@@ -131,6 +136,7 @@ impl Opener {
         if !terms.may_discard && !stored.is_approved {
             self.refuse_new_types(&fit)?;
         }
+        purging::prepare(context, schema, &fit).await?;
         self.prepare_reshaping(&fit, stored.is_approved).await?;
         // No scan has been asked for, so nothing may go after all.
         terms.may_discard &= fit.needs_scan;
@@ -170,9 +176,15 @@ impl Opener {
         }
     }
 
-    async fn load(&self, terms: Terms) -> Result<Opened> {
+    async fn load(&self, mut terms: Terms) -> Result<Opened> {
         let Self { context, schema, occasion, pulse, .. } = self;
         let opener = HistoryOpener { context, table: schema, occasion: *occasion, pulse };
+        let unwanted = if occasion.settles {
+            purging::plan(context, schema, pulse, &mut terms).await?
+        } else {
+            Vec::new()
+        };
+        let has_purged = terms.purges;
         let mut history = opener.claim(&terms).await?;
         let (index, claimed) = match self.claim(&terms).await {
             Ok(claimed) => claimed,
@@ -195,6 +207,7 @@ impl Opener {
         }
         context.lease.change().note_opened(&schema.name, index.digest);
         let mut opened = self.add_tombstones(index).await?;
+        opened.pending_deletes.extend(unwanted);
         if let Some(history) = &mut history {
             opener.align(history, &opened).await?;
         }
@@ -203,7 +216,7 @@ impl Opener {
             opened.erased =
                 ledger::read(&context.lease.store, &file).await?.into_values().flatten().collect();
         }
-        Ok(Opened { history, still_held: claimed.still_held, ..opened })
+        Ok(Opened { history, still_held: claimed.still_held, has_purged, ..opened })
     }
 
     /// Whatever the sink is about to discard, a scan that brings it back is stored first.
@@ -291,6 +304,7 @@ impl Opener {
             history: None,
             erased: HashMap::new(),
             still_held: Vec::new(),
+            has_purged: false,
         })
     }
 

@@ -100,9 +100,9 @@ impl Roster {
     }
 
     /// Each that is due for that, so that it is opened again.
-    pub fn close_for_alignment(&mut self) {
-        for table in self.tables.values_mut().filter(|table| table.is_alignment_due()) {
-            table.is_aligning = true;
+    pub fn close_to_settle(&mut self) {
+        for table in self.tables.values_mut().filter(|table| table.is_due_to_settle()) {
+            table.is_settling = true;
             table.close();
         }
     }

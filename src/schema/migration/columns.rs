@@ -156,10 +156,10 @@ impl Comparison<'_> {
                     !is_announced && old.standing.is_mirrored() && column.standing.is_mirrored();
                 describe_rename(old, column, findings);
             }
-            if !column.standing.is_mirrored() {
+            if !column.standing.is_mirrored() && !self.rules.filters_by(&column.called) {
                 continue;
             }
-            if !old.standing.is_mirrored() {
+            if !old.standing.is_mirrored() && column.standing.is_mirrored() {
                 findings.steps.push(format!("column {} is no longer left out", column.name));
                 findings.wants_scan = true;
             } else if classify(&old.sql_type).0 != classify(&column.sql_type).0 {
@@ -186,11 +186,21 @@ impl Comparison<'_> {
         for (name, number) in
             on_the_way.chain(after.columns.iter().map(|column| (&column.name, column.number)))
         {
-            let is_mirrored =
-                |number| after.column(number).is_some_and(|column| column.standing.is_mirrored());
+            let is_filtered =
+                |number| after.column(number).is_some_and(|it| self.rules.filters_by(&it.called));
+            let is_read = |number| {
+                is_filtered(number) || after.column(number).is_some_and(|it| it.standing.is_mirrored())
+            };
             for &(_, earlier) in holders.iter().filter(|(held, earlier)| *held == name && *earlier != number)
             {
-                if is_mirrored(number) || is_mirrored(earlier) {
+                let is_new = self.before.column(number).is_none_or(|old| old.name != *name);
+                if is_new && is_filtered(earlier) && self.rules.filters_by(&[name.clone()].into()) {
+                    findings.leaks.push(format!(
+                        "`where` names {name}, which is now another column than it was. If it means the former one, \
+                         change it first"
+                    ));
+                }
+                if is_read(number) || is_read(earlier) {
                     reused.insert(name);
                     findings.discards |= after.column(earlier).is_none();
                 }

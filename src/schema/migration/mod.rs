@@ -135,8 +135,7 @@ fn add_wanted(tables: &mut Tables, tracer: &Tracer, table: &SourceTable) {
     let Tracer { known, config, now, .. } = *tracer;
     let name = table.name.to_string();
     let (lineage, rules, findings) = tracer.trace(table);
-    let schema =
-        rules.resolve(&lineage).and_then(|settings| map_table(&table.name, &lineage, settings, &config.sink));
+    let schema = map_table(&table.name, &lineage, &rules);
     let is_in_the_sink = match &schema {
         Ok(schema) => known.targets.values().any(|target| *target == schema.target.to_string()),
         Err(_) => known.targets.contains_key(&name),

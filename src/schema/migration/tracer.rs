@@ -60,7 +60,7 @@ impl<'a> Tracer<'a> {
         let comparison = Comparison { tracer: self, table, before: &before, namesake, rules: &rules };
         let after = comparison.run(&mut findings);
         if itself.is_none() {
-            findings.leaks.extend(namesake.and_then(|old| possible_leak(old, &after)));
+            findings.leaks.extend(namesake.and_then(|old| possible_leak(old, &after, &rules)));
         }
         (after, rules, findings)
     }
@@ -161,10 +161,10 @@ impl<'a> Tracer<'a> {
     }
 }
 
-/// Where only names can be compared, an excluded column that goes while another comes may be that one.
-fn possible_leak(old: &Lineage, new: &Lineage) -> Option<String> {
+/// Where only names can be compared, an excluded or hashed column that goes while another comes may be that one.
+fn possible_leak(old: &Lineage, new: &Lineage, rules: &Rules) -> Option<String> {
     let has_gone = |column: &&KnownColumn| {
-        !column.standing.is_mirrored()
+        (!column.standing.is_mirrored() || rules.hashes(&column.called))
             && !column.called.is_empty()
             && new
                 .columns
@@ -172,12 +172,15 @@ fn possible_leak(old: &Lineage, new: &Lineage) -> Option<String> {
                 .all(|other| other.name != column.name && other.called.is_disjoint(&column.called))
     };
     let gone = old.columns.iter().find(has_gone)?;
-    let come = new
-        .columns
-        .iter()
-        .find(|column| column.standing.is_mirrored() && old.column_named(&column.name).is_none())?;
+    let come = new.columns.iter().find(|column| {
+        column.standing.is_mirrored()
+            && !rules.hashes(&column.called)
+            && old.column_named(&column.name).is_none()
+    })?;
+    let (what, setting) =
+        if gone.standing.is_mirrored() { ("hashed", "hash") } else { ("excluded", "exclude") };
     Some(format!(
-        "the excluded column {} is gone, and the new column {} may be the same one. If so, add it to exclude_columns first",
+        "the {what} column {} is gone, and the new column {} may be the same one. If so, add it to {setting}_columns first",
         gone.name, come.name
     ))
 }

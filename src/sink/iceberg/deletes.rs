@@ -77,9 +77,12 @@ fn encode(target: &str, rows: &RoaringBitmap) -> Result<Vec<u8>> {
 
 /// When the first row in a delete file was deleted. Another engine's counts as long ago.
 pub fn since(file: &DataFile) -> i64 {
-    let seconds =
-        file.file_path().strip_suffix(".deletes.parquet").and_then(|stem| stem.rsplit_once("-since"));
-    seconds.and_then(|(_, seconds)| seconds.parse().ok()).unwrap_or(0)
+    since_by_name(file.file_path()).unwrap_or(0)
+}
+
+/// None for any file but a delete file of ours.
+pub fn since_by_name(name: &str) -> Option<i64> {
+    name.strip_suffix(".deletes.parquet")?.rsplit_once("-since")?.1.parse().ok()
 }
 
 /// The rows that a delete file names, by data file.

@@ -11,7 +11,8 @@ use iceberg::spec::Operation;
 use roaring::RoaringBitmap;
 
 use super::{
-    KeepsSnapshots, expiry,
+    KeepsSnapshots,
+    expiry::{self, Swept},
     inventory::{Data, FileId},
     read,
     snapshot::Draft,
@@ -92,13 +93,14 @@ impl Table {
         let history =
             self.loaded.history.clone().context("the catalog has not listed the table's snapshots")?;
         let names = self.names(writer);
-        let of_others =
-            expiry::sweep(&self.files, &self.loaded.metadata, &history, self.inventory.clone(), names)
-                .await?;
+        let (metadata, now) = (&self.loaded.metadata, self.context.clock.now());
+        let Swept { purged, of_others } =
+            expiry::sweep(&self.files, metadata, &history, self.inventory.clone(), names, now).await?;
+        self.upkeep.purged = purged;
         let mut kept = Vec::new();
         if history.snapshots > 1 {
             kept.push(format!(
-                "tags or branches keep {} old snapshots of {name}; drop them, and erase again",
+                "tags or branches keep {} old snapshots of {name}; once you drop those, upkeep removes their files",
                 history.snapshots - 1
             ));
         }

@@ -32,6 +32,8 @@ pub struct Evolution {
     pub builder: TableMetadataBuilder,
     /// Field ids: the second takes the value of the first wherever it has none.
     pub merged: Vec<(i32, i32)>,
+    /// Set if every file must be written anew: fields in the clear, each with the place of the column that gets its hashes.
+    pub hashed: Option<Vec<(i32, usize)>>,
     pub fit: Fit,
 }
 
@@ -64,6 +66,15 @@ pub fn evolve(
             &format!(
                 "has had a partition named {name}, so no new column can be; `renamed` gives it another name"
             )
+        ));
+    }
+
+    let fields = metadata.current_schema().as_struct().fields();
+    if let Some((at, _)) = plan.hashed.iter().find(|(at, _)| is_referred_to(metadata, fields[*at].id)) {
+        let name = &fields[*at].name;
+        bail!(refusal(
+            table,
+            &format!("has been partitioned or sorted by {name}, so its values cannot all be hashed")
         ));
     }
 
@@ -100,6 +111,7 @@ pub fn evolve(
     Ok(Evolution {
         builder: builder.set_properties(changed)?,
         merged: plan.merged.iter().map(|&(from, into)| (id(from), id(into))).collect(),
+        hashed: plan.rewrites.then(|| plan.hashed.iter().map(|&(from, into)| (id(from), into)).collect()),
         fit: plan.fit,
     })
 }

@@ -9,11 +9,12 @@ use tokio::time::Instant;
 
 use super::{
     catalog::History,
+    deletes,
     files::{Files, Names, file_name},
     inventory::{Inventory, READS_AT_ONCE, manifest, manifest_list},
     table::Table,
 };
-use crate::config::IcebergConfig;
+use crate::{config::IcebergConfig, model::Time};
 
 /// At any usual interval.
 const TWO_COMMITS: Duration = Duration::from_secs(120);
@@ -22,7 +23,27 @@ const TWO_COMMITS: Duration = Duration::from_secs(120);
 #[error("the catalog accepted a request to expire snapshots, and kept them")]
 pub struct KeepsSnapshots;
 
+/// Every row that was deleted before `until` has left all of a table's files.
+#[derive(Clone, Copy)]
+pub struct Purged {
+    pub until: Time,
+    /// So has every later one, for as long as this snapshot is the current one.
+    pub is_all_of: Option<i64>,
+}
+
+pub struct Swept {
+    pub purged: Option<Purged>,
+    /// How many data files of other writers no snapshot has.
+    pub of_others: usize,
+}
+
 impl Table {
+    pub fn purged_until(&self) -> Option<Time> {
+        let Purged { until, is_all_of } = self.upkeep.purged.filter(|_| self.cleans_up())?;
+        let is_unchanged = is_all_of.is_some() && is_all_of == self.loaded.metadata.current_snapshot_id();
+        Some(if is_unchanged { self.context.clock.now() } else { until })
+    }
+
     /// Empty unless it is for us to clean up.
     pub fn history(&self) -> Arc<History> {
         self.loaded.history.clone().filter(|_| self.cleans_up()).unwrap_or_default()
@@ -77,15 +98,15 @@ impl Table {
 }
 
 /// Removes unreachable files that were written for the oldest snapshot or before it. No commit that could name
-/// one can still succeed, because the table has moved on from what it was planned on. Returns how many data files
-/// of other writers it has not reached.
+/// one can still succeed, because the table has moved on from what it was planned on. `now` is no later than `current` was read.
 pub async fn sweep(
     files: &Files,
     metadata: &TableMetadata,
     history: &History,
     current: Inventory,
     names: Names,
-) -> Result<usize> {
+    now: Time,
+) -> Result<Swept> {
     let guarding = history.guarding_lists.iter().map(String::as_str);
     let mut reached: HashSet<String> =
         current.locations().chain(guarding.clone()).map(|location| file_name(location).into()).collect();
@@ -108,5 +129,16 @@ pub async fn sweep(
     tracing::debug!(files = unreached.len(), "removing unreferenced files");
     files.delete(unreached).await?;
     files.remove_unfinished(&names)?;
-    Ok(of_others)
+
+    // A row stays in its file while a delete file names it, or a snapshot from before its delete is kept.
+    let named_since = reached.iter().filter_map(|name| deletes::since_by_name(name)).min();
+    let has_others_deletes =
+        current.data.values().flat_map(|data| &data.deletes).any(|(it, _)| deletes::since(&it.file) == 0);
+    let kept_since =
+        [named_since.map(|seconds| seconds * 1000), history.first_superseded_ms].into_iter().flatten().min();
+    let purged = Purged {
+        until: kept_since.and_then(Time::from_timestamp_millis).unwrap_or(now),
+        is_all_of: metadata.current_snapshot_id().filter(|_| kept_since.is_none()),
+    };
+    Ok(Swept { purged: Some(purged).filter(|_| of_others == 0 && !has_others_deletes), of_others })
 }

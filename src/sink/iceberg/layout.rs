@@ -81,6 +81,17 @@ impl Layout {
         Ok(rows.project(&places.collect::<Option<Vec<_>>>().context("the table lacks a key column")?)?)
     }
 
+    /// Where a column of [`TableSchema::arrow`] is in a batch for a data file. The table must have been reshaped for it.
+    pub fn field_of(&self, column: usize) -> usize {
+        self.sources.iter().position(|source| *source == Some(column)).expect("the table has every column")
+    }
+
+    /// The reverse of the next.
+    pub fn narrow(&self, rows: &RecordBatch, layout: SchemaRef) -> Result<RecordBatch> {
+        let columns = (0..layout.fields().len()).map(|at| rows.column(self.field_of(at)).clone()).collect();
+        Ok(RecordBatch::try_new(layout, columns)?)
+    }
+
     /// From a batch of changes to a batch for a data file.
     pub fn widen(&self, rows: &RecordBatch) -> Result<RecordBatch> {
         let columns = self.sources.iter().zip(self.arrow().fields()).map(|(source, field)| match source {

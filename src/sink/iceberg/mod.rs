@@ -19,6 +19,7 @@ mod losses;
 mod opening;
 mod partition;
 mod policy;
+mod purging;
 mod read;
 mod rehearsal;
 mod select;
@@ -50,7 +51,7 @@ use super::{
 };
 use crate::{
     config::{CatalogConfig, IcebergConfig, Limits},
-    model::{Clock, TableId, TableName, TableSchema, Version},
+    model::{Clock, TableId, TableName, TableSchema, Time, Version},
     platform::{Gate, aws::Aws},
     state::{Budget, Found, Merge},
 };
@@ -150,9 +151,13 @@ impl Sink for Iceberg {
         check_partitioning(table)?;
         let Some(loaded) = self.context.catalog.load(&table.target).await? else { return Ok(None) };
         let files = Files::of(&loaded, &self.context.aws).await?;
-        // That matters only for a table that no mirror owns. One of ours may have lost the file that would tell.
-        let has_rows =
-            evolution::owner(&loaded).is_none() && Inventory::has_files(&files, &loaded.metadata).await?;
+        let summary = loaded.metadata.current_snapshot().map(|it| &it.summary().additional_properties);
+        let rows = summary.map_or(Some(0), |summary| summary.get("total-records")?.parse().ok());
+        // One of ours may have lost the file that would tell.
+        let has_rows = match evolution::owner(&loaded) {
+            Some(_) => rows != Some(0),
+            None => Inventory::has_files(&files, &loaded.metadata).await?,
+        };
         let evolution = evolution::evolve(table, &loaded, mirror, terms, has_rows)?;
         if !loaded.allows_deleting() {
             tracing::warn!(
@@ -160,8 +165,6 @@ impl Sink for Iceberg {
                 table.target
             );
         }
-        let summary = loaded.metadata.current_snapshot().map(|it| &it.summary().additional_properties);
-        let rows = summary.map_or(Some(0), |summary| summary.get("total-records")?.parse().ok());
         Ok(Some(Fit { rows, ..evolution.fit }))
     }
 
@@ -232,6 +235,10 @@ impl Sink for Iceberg {
         };
         self.tables.put(id, table);
         upkept
+    }
+
+    fn purged_until(&self, table: TableId) -> Option<Time> {
+        self.tables.look_at(table, Table::purged_until).flatten()
     }
 
     fn is_erasure_overdue(&self, table: TableId) -> bool {

@@ -12,6 +12,7 @@ use super::{
     catalog::{Loaded, NEWEST},
     commit::CUT,
     evolution::{self, Evolution},
+    expiry::Purged,
     files::Files,
     inventory::Inventory,
     joining,
@@ -65,21 +66,32 @@ impl Table {
                 .await
                 .map_err(Failure::into_error)?;
         }
+        if table.loaded.metadata.current_snapshot().is_none() {
+            table.upkeep.purged = Some(Purged { until: writer.clock.now(), is_all_of: None });
+        }
         let has_rows = !table.inventory.data.is_empty();
-        let Evolution { builder, merged, fit } =
+        let Evolution { builder, merged, hashed, fit } =
             evolution::evolve(schema, &table.loaded, &writer.mirror, terms, has_rows)?;
         table.layout = Arc::new(Layout::new(schema, builder.clone().build()?.metadata.current_schema())?);
 
         let mut draft = table.draft(writer);
+        let mut beat = || found(Found::Rows(Vec::new()));
         if fit.empties {
             draft.inventory.data.clear();
+        }
+        if let Some(fields) = &hashed {
+            table.hash_files(&mut draft, fields, &mut beat).await?;
         } else if !merged.is_empty() {
             let to = table.destination(draft.names.clone());
-            joining::rewrite(&mut draft, &to, &merged, || found(Found::Rows(Vec::new()))).await?;
+            joining::rewrite(&mut draft, &to, &merged, &mut beat).await?;
+        }
+        if terms.purges {
+            table
+                .purge_files(&mut draft, terms.fates.clone().filter(|_| schema.is_history()), &mut beat)
+                .await?;
         }
         let mut claimed = Claimed::default();
         if !terms.erased.is_empty() {
-            let beat = || found(Found::Rows(Vec::new()));
             claimed.erased_versions =
                 table.rewrite_without(&mut draft, &terms.erased, writer.seed, beat).await?;
         }
@@ -94,8 +106,11 @@ impl Table {
 
         // The claim: a new snapshot, on which no earlier writer's commit was planned. It comes last, so that
         // an attempt that fails leaves none, and it succeeds only on the snapshot that was read.
-        let keeps_files =
-            terms.without.is_empty() && !fit.empties && merged.is_empty() && terms.erased.is_empty();
+        let keeps_files = terms.without.is_empty()
+            && !fit.empties
+            && merged.is_empty()
+            && hashed.is_none()
+            && !terms.drops_the_past();
         let operation = if keeps_files { Operation::Append } else { Operation::Overwrite };
         draft.now = table.context.clock.now();
         if let Err(error) = writer.lease.confirm().await {
@@ -103,7 +118,7 @@ impl Table {
         }
         table.publish(draft, operation, builder, &[]).await.map_err(Failure::into_error)?;
         table.layout = Arc::new(Layout::new(schema, table.loaded.metadata.current_schema())?);
-        if !terms.erased.is_empty() {
+        if terms.drops_the_past() {
             claimed.still_held = table.drop_the_past(writer).await?;
         }
         if schema.is_history() {

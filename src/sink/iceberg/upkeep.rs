@@ -9,7 +9,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     compaction::{Inputs, Rewritten, rewrite},
-    deletes, expiry,
+    deletes,
+    expiry::{self, Purged, Swept},
     history::Positions,
     losses,
     table::{Failure, Table},
@@ -50,7 +51,9 @@ pub struct Upkeep {
     /// It finds rows by their places, so it never runs beside a compaction.
     trim: Option<AbortOnDropHandle<Result<Positions>>>,
     pub trim_schedule: TrimSchedule,
-    sweep: Option<AbortOnDropHandle<Result<()>>>,
+    sweep: Option<AbortOnDropHandle<Result<Swept>>>,
+    /// What the last sweep has shown.
+    pub purged: Option<Purged>,
     /// Snapshots expired since the last sweep, and when the first of them was.
     pub unswept: Option<(usize, Instant)>,
     /// An expiry has failed, so it must succeed by itself before it goes with changes again.
@@ -78,6 +81,7 @@ impl Default for Upkeep {
             trim: None,
             trim_schedule: TrimSchedule::default(),
             sweep: None,
+            purged: None,
             unswept: None,
             expires_alone: false,
             must_sweep: false,
@@ -142,7 +146,7 @@ impl Table {
     /// Ends early if rows have moved.
     async fn step(&mut self, pace: Pace, tables: u32, writer: &Writer) -> Result<Option<Moves>, Failure> {
         if let Some(sweep) = self.upkeep.sweep.take_if(|sweep| sweep.is_finished()) {
-            sweep.await.map_err(anyhow::Error::from)??;
+            self.upkeep.purged = sweep.await.map_err(anyhow::Error::from)??.purged;
         }
         let failed_read = self.upkeep.failed_read.take();
         let is_suspect = failed_read.is_some() || pace == Pace::Thorough || self.patrol(tables).await?;
@@ -274,12 +278,13 @@ impl Table {
         let files = self.files.clone();
         let metadata = self.loaded.metadata.clone();
         let (history, current, names) = (self.history(), self.inventory.clone(), self.names(writer));
+        let now = context.clock.now();
         let is_small = current.data.len() <= SMALL_JOB_FILES;
         self.upkeep.unswept = None;
         self.upkeep.must_sweep = false;
         self.upkeep.sweep = Some(AbortOnDropHandle::new(tokio::spawn(async move {
             let _turn = context.background.enter(if is_small { 1 } else { LARGE_JOB_PLACES }).await;
-            expiry::sweep(&files, &metadata, &history, current, names).await.map(drop)
+            expiry::sweep(&files, &metadata, &history, current, names, now).await
         })));
     }
 }

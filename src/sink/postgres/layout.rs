@@ -4,7 +4,10 @@
 use anyhow::{Result, bail};
 use tokio_postgres::{GenericClient, Transaction};
 
-use super::owners::{self, Ownership};
+use super::{
+    owners::{self, Ownership},
+    purging,
+};
 use crate::{
     database::{Database, explain, quoted, quoted_table},
     model::{RESCUED_COLUMN, Stop, TableSchema, VERSION_COLUMN},
@@ -69,6 +72,7 @@ pub async fn prepare(
     table: &TableSchema,
     mirror: &str,
     terms: &Terms,
+    beat: &mut (dyn FnMut() -> Result<()> + Send),
 ) -> Result<Vec<String>> {
     owners::lock(transaction, &table.target).await?;
     let Some(existing) = existing(transaction, table).await? else {
@@ -96,9 +100,29 @@ pub async fn prepare(
         statements.push(format!("ALTER TABLE {name} ADD {}", primary_key(table)));
     }
     transaction.batch_execute(&statements.join(";")).await.map_err(explain)?;
+    if plan.rewrites {
+        let in_the_clear: Vec<_> = plan.hashed.iter().map(|&(at, place)| (while_hashed(at), place)).collect();
+        purging::hash(transaction, table, &in_the_clear, beat).await?;
+        for (column, _) in in_the_clear {
+            transaction.batch_execute(&format!("ALTER TABLE {name} DROP {column}")).await.map_err(explain)?;
+        }
+    }
     owners::write(transaction, &table.target, mirror, &plan.provenance).await?;
     let is_extra = |at: &usize| !plan.places.contains(&Some(*at)) && !plan.dropped.contains(at);
-    Ok((0..existing.columns.len()).filter(is_extra).map(|at| existing.columns[at].0.clone()).collect())
+    let present_name = |at: usize| {
+        let aside = plan.set_aside.iter().find(|(aside, _)| *aside == at);
+        aside.map_or(&existing.columns[at].0, |(_, name)| name).clone()
+    };
+    let extra: Vec<_> = (0..existing.columns.len()).filter(is_extra).map(present_name).collect();
+    if let Some(fates) = terms.fates.as_ref().filter(|_| table.is_history()) {
+        purging::apply_fates(transaction, table, &extra, fates, beat).await?;
+    }
+    Ok(extra)
+}
+
+/// The name of an existing column until its values have been hashed.
+fn while_hashed(at: usize) -> String {
+    format!("_cdc_hashing_{at}")
 }
 
 /// Names and types.
@@ -134,7 +158,12 @@ fn column_changes(table: &TableSchema, existing: &Existing, plan: &Reshaping) ->
         statements
             .push(format!("UPDATE {name} SET {into} = {from} WHERE {into} IS NULL AND {from} IS NOT NULL"));
     }
-    statements.extend(plan.dropped.iter().map(|&at| format!("ALTER TABLE {name} DROP {}", stored(at))));
+    for &at in &plan.dropped {
+        statements.push(match plan.hashed.iter().any(|(from, _)| *from == at) {
+            true => format!("ALTER TABLE {name} RENAME {} TO {}", stored(at), while_hashed(at)),
+            false => format!("ALTER TABLE {name} DROP {}", stored(at)),
+        });
+    }
     for (at, aside) in &plan.set_aside {
         statements.push(format!("ALTER TABLE {name} RENAME {} TO {}", stored(*at), quoted(aside)));
     }

@@ -7,6 +7,7 @@ mod history;
 mod layout;
 mod merge;
 mod owners;
+mod purging;
 mod read;
 
 use std::{
@@ -97,25 +98,28 @@ impl Postgres {
         table: &TableSchema,
         terms: &Terms,
         writer: &Writer,
+        beat: &mut (dyn FnMut() -> Result<()> + Send),
     ) -> Result<Vec<String>> {
         writer.lease.confirm().await?;
-        let work = |mut client: tokio_postgres::Client| async move {
+        let claim = |mut client: tokio_postgres::Client| async move {
             let transaction = client.transaction().await.map_err(explain)?;
             control::create_what_is_shared(&transaction, &table.target.schema).await?;
             control::claim(&transaction, writer).await?;
             transaction.commit().await.map_err(explain)?;
-
-            // Commits wait for the control row, so it is not held while this waits for the table.
-            let transaction = client.transaction().await.map_err(explain)?;
-            let extra = layout::prepare(&transaction, table, &writer.mirror, terms).await?;
-            if table.is_history() {
-                history::create_indexes(&transaction, table).await?;
-            }
-            control::claim(&transaction, writer).await?;
-            transaction.commit().await.map_err(explain)?;
-            Ok((client, extra))
+            Ok((client, ()))
         };
-        self.database.run(work).await
+        self.database.run(claim).await?;
+
+        // Commits wait for the control row, so it is not held while this waits for the table, or rewrites it.
+        let mut client = self.database.connect().await?;
+        let transaction = client.transaction().await.map_err(explain)?;
+        let extra = layout::prepare(&transaction, table, &writer.mirror, terms, beat).await?;
+        if table.is_history() {
+            history::create_indexes(&transaction, table).await?;
+        }
+        control::claim(&transaction, writer).await?;
+        transaction.commit().await.map_err(explain)?;
+        Ok(extra)
     }
 
     /// Closes the tables that are no longer ours, and forgets those that are dropped.
@@ -162,10 +166,10 @@ impl Sink for Postgres {
         writer: &Writer,
         found: &mut (dyn FnMut(Found) -> Result<()> + Send),
     ) -> Result<Claimed> {
-        let extra = self.claim_and_prepare(table, terms, writer).await?;
+        let mut beat = || found(Found::Rows(Vec::new()));
+        let extra = self.claim_and_prepare(table, terms, writer, &mut beat).await?;
         let mut claimed = Claimed::default();
         if table.is_history() {
-            let beat = || found(Found::Rows(Vec::new()));
             claimed = history::open(&self.database, table, &terms.erased, writer.seed, beat).await?;
         } else {
             let mut batches = read::keys(&self.database, table).await?;
@@ -177,9 +181,9 @@ impl Sink for Postgres {
                 found(Found::Rows(vec![LiveRows { keys: writer.seed.keys(&columns), entries }]))?;
             }
         }
-        if !terms.erased.is_empty() {
+        if terms.drops_the_past() {
             claimed.still_held.push(format!(
-                "PostgreSQL keeps the deleted rows of {} on disk until a vacuum, and in its WAL and backups",
+                "PostgreSQL keeps old rows of {} on disk until a VACUUM FULL, and in its WAL and backups",
                 table.target
             ));
         }

@@ -19,8 +19,8 @@ use crate::{
         quoted, quoted_table, sqlstate, unconstrained,
     },
     model::{
-        Cells, Column, ColumnNumber, Identity, Kind, OP_COLUMN, RESCUED_COLUMN, SNAPSHOT, TableSchema,
-        VERSION_COLUMN,
+        Cells, Column, ColumnNumber, Identity, Kind, OP_COLUMN, Privacy, RESCUED_COLUMN, SNAPSHOT,
+        TableSchema, VERSION_COLUMN,
     },
     normalize::columns_of,
     platform::cpu,
@@ -82,6 +82,7 @@ impl Query {
         let as_stored = |column: &Column| Column {
             name: column.sink_name.clone(),
             aliases: Vec::new(),
+            hashed: None,
             ..column.clone()
         };
         let all: Vec<_> = table.columns.iter().map(as_stored).chain(own).collect();
@@ -118,14 +119,7 @@ impl Query {
             ),
             parameters,
             places,
-            selected: Arc::new(TableSchema {
-                columns,
-                key: Vec::new(),
-                left_out: Vec::new(),
-                identity: Identity::default(),
-                history: None,
-                ..table.clone()
-            }),
+            selected: only_these(table, columns),
         }
     }
 
@@ -189,7 +183,20 @@ fn is_listed(columns: &[(String, String)]) -> String {
     )
 }
 
-fn own_column(name: &str, kind: Kind) -> Column {
+/// A schema by which [`columns_of`] reads these columns as they are.
+pub fn only_these(table: &TableSchema, columns: Vec<Column>) -> Arc<TableSchema> {
+    Arc::new(TableSchema {
+        columns,
+        key: Vec::new(),
+        left_out: Vec::new(),
+        identity: Identity::default(),
+        history: None,
+        privacy: Privacy::default(),
+        ..table.clone()
+    })
+}
+
+pub fn own_column(name: &str, kind: Kind) -> Column {
     Column {
         name: name.into(),
         sink_name: name.into(),
@@ -197,5 +204,6 @@ fn own_column(name: &str, kind: Kind) -> Column {
         number: ColumnNumber::default(),
         sql_type: String::new(),
         kind,
+        hashed: None,
     }
 }

@@ -50,7 +50,7 @@ impl Change<'_> {
         }
     }
 
-    fn tell(&mut self, table: &TableName, change: String, at: Time) {
+    pub(super) fn tell(&mut self, table: &TableName, change: String, at: Time) {
         tracing::info!("{table} has changed: {change}");
         let changes = &mut self.0.schema_changes;
         changes.push(SchemaChange { at, table: table.to_string(), change });

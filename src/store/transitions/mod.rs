@@ -10,6 +10,7 @@ mod healing;
 mod histories;
 mod migrations;
 mod places;
+mod purges;
 mod repairs;
 mod scans;
 mod tables;

@@ -76,6 +76,8 @@ impl Change<'_> {
                 history,
                 erased,
                 erasing,
+                protection,
+                purge,
                 ..
             } = std::mem::take(state);
             let target = table.target.to_string();
@@ -91,6 +93,8 @@ impl Change<'_> {
                 history,
                 erased,
                 erasing,
+                protection,
+                purge,
                 ..TableState::default()
             };
             state.unsettle_history();

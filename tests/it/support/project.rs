@@ -7,6 +7,7 @@ use std::{
     process::{Child, Command, Output},
 };
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -181,6 +182,21 @@ impl Project {
     #[track_caller]
     pub fn outside(&self, action: &str, table: &str) -> Vec<Value> {
         self.readers(&[action, &self.catalog.to_string(), table])
+    }
+
+    /// All that the warehouse and the state store hold, decoded.
+    pub fn everything_stored(&self) -> String {
+        let mut text = String::new();
+        if self.path("warehouse").exists() {
+            text = Value::from(self.readers(&["decode", "warehouse"])).to_string();
+        }
+        for file in self.files_in("state") {
+            let content = String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into_owned();
+            let decoded = content.split('"').filter_map(|part| STANDARD.decode(part).ok());
+            text.extend(decoded.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()));
+            text += &content;
+        }
+        text
     }
 
     pub fn start(&self) -> Worker {

@@ -83,7 +83,8 @@ impl ScratchTable {
         };
         let records: Vec<_> = changes.iter().map(record).collect();
         let parsed = self.normalizer.parse("check", &records, Origin::Stream, self.writer.clock.now());
-        let thresholds = Thresholds { floor: None, horizon: None, ceiling: self.index.ceiling };
+        let thresholds =
+            Thresholds { floor: None, horizon: None, ceiling: self.index.ceiling, was_filtered: false };
         let merge = Merge::plan(&self.index, Arc::new(parsed.changes), thresholds, |_, _| None)?;
         let merges = [merge];
         match sink.commit(&merges, Cuts::default(), &self.writer).await?.pop() {

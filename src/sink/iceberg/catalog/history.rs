@@ -55,6 +55,8 @@ pub struct History {
     pub snapshots: usize,
     /// When each was superseded, and its id; the earliest first. None is a tag or a branch's head.
     superseded: Vec<(i64, i64)>,
+    /// No later than the first of them, tagged or not, was superseded. None if there is only the current one.
+    pub first_superseded_ms: Option<i64>,
     /// That of the oldest snapshot, apart from those that only a tag or a branch keeps.
     pub oldest_sequence: i64,
     /// Manifest lists that between them reach every file of ours that is named for `oldest_sequence` or earlier,
@@ -74,9 +76,8 @@ impl History {
 
         let successors: HashMap<_, _> =
             all.iter().filter_map(|it| Some((it.parent_snapshot_id?, it.timestamp_ms))).collect();
-        let mut superseded: Vec<_> = unnamed()
-            .map(|it| (successors.get(&it.snapshot_id).copied().unwrap_or(it.timestamp_ms), it.snapshot_id))
-            .collect();
+        let ended = |it: &Snapshot| successors.get(&it.snapshot_id).copied().unwrap_or(it.timestamp_ms);
+        let mut superseded: Vec<_> = unnamed().map(|it| (ended(it), it.snapshot_id)).collect();
         superseded.sort_unstable();
         superseded.truncate(EXPIRED_AT_ONCE);
         superseded.shrink_to_fit();
@@ -92,6 +93,11 @@ impl History {
         Self {
             snapshots: all.len(),
             superseded,
+            first_superseded_ms: all
+                .iter()
+                .filter(|it| it.snapshot_id != current.snapshot_id)
+                .map(ended)
+                .min(),
             oldest_sequence,
             guarding_lists: guards.map(|it| it.manifest_list.to_string()).collect(),
             last_summary: ancestors.find_map(|it| it.summary_with(NEWEST)).unwrap_or_default(),

@@ -3,6 +3,8 @@
 //! The table records which source column each of its columns holds, and that changes in the same commit as its
 //! shape. So reshaping can be repeated after any kill, even where two columns trade names.
 
+mod privacy;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -10,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{Fit, Terms};
 use crate::{
     database::unconstrained,
-    model::{Column, ColumnNumber, OP_COLUMN, RESCUED_COLUMN, Stop, TableSchema, VERSION_COLUMN},
+    model::{Column, ColumnNumber, OP_COLUMN, RESCUED_COLUMN, Stop, TableSchema, Term, VERSION_COLUMN},
 };
 
 /// Stored with the sink table, as JSON.
@@ -23,6 +25,12 @@ pub struct Provenance {
     /// Set for a history, which has no key that a sink would know of: the columns that tell its rows apart.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     history_key: Vec<String>,
+    /// By name in the sink: the id of the key that each is hashed with.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    hashed: BTreeMap<String, String>,
+    /// What every row that is written must meet.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    filter: Vec<Term>,
 }
 
 /// A sink table as it is now.
@@ -46,6 +54,10 @@ pub struct Reshaping {
     pub dropped: Vec<usize>,
     /// A history's columns that must give up their names, each with its new one. No scan could bring their values back.
     pub set_aside: Vec<(usize, String)>,
+    /// Columns in the clear, among the dropped ones, each with the place in the schema of the column that gets its hashes.
+    pub hashed: Vec<(usize, usize)>,
+    /// Every row must be written anew, since it holds something that is now hidden.
+    pub rewrites: bool,
     pub provenance: Provenance,
     pub fit: Fit,
 }
@@ -63,6 +75,12 @@ impl Provenance {
         Self {
             table: table.identity.id.clone(),
             columns: table.columns.iter().map(entry).collect(),
+            hashed: table
+                .columns
+                .iter()
+                .filter_map(|it| Some((it.sink_name.clone(), table.hashed_with(it)?.into())))
+                .collect(),
+            filter: table.privacy.filter.iter().flat_map(|filter| filter.terms.clone()).collect(),
             history_key: key.map(|column| column.sink_name.clone()).collect(),
         }
     }
@@ -131,6 +149,7 @@ impl Fitting<'_> {
         self.check_kind()?;
         self.match_columns();
         self.merge_aliases()?;
+        privacy::follow(self)?;
         self.replace_other_types()?;
         self.compare_keys()?;
         self.keep_old_keys_apart();
@@ -270,6 +289,7 @@ impl Fitting<'_> {
         self.discard(why).map_err(|why| format!("{why}. If a key column was only renamed, set `renamed`"))?;
         self.plan.fit.empties = true;
         self.plan.merged.clear();
+        self.plan.hashed.clear();
         self.plan.dropped.extend(self.spare());
         Ok(())
     }
@@ -345,6 +365,10 @@ impl Fitting<'_> {
         provenance
             .columns
             .extend(spare.iter().filter_map(|&at| Some((self.name(at).into(), self.source_of(at)?.clone()))));
+        let was_hashed = |&at: &usize| {
+            Some((self.name(at).into(), self.existing.provenance.hashed.get(self.name(at))?.clone()))
+        };
+        provenance.hashed.extend(spare.iter().filter_map(was_hashed));
         let placed = || table.columns.iter().zip(&self.plan.places);
         let fresh = placed().filter(|(column, at)| at.is_none_or(|at| self.name(at) != column.sink_name));
         let fresh = fresh.map(|(column, _)| column.sink_name.clone()).collect();
