@@ -75,6 +75,14 @@ impl Fault {
         Self { remedy: Some(remedy.into()), ..self }
     }
 
+    /// For a command that ends with it, and has no `status` to say how a hold is lifted.
+    pub fn to_stop(&self) -> Stop {
+        match self.remedy.as_ref().filter(|_| self.next == Next::Hold) {
+            Some(remedy) => Stop::Attention(format!("{}. {remedy}", self.cause)),
+            None => self.cause.clone(),
+        }
+    }
+
     /// An error that is no [`Stop`] may pass, so the table is tried again.
     pub fn of(error: &anyhow::Error) -> Self {
         if let Some(fault) = error.downcast_ref::<Self>() {

@@ -26,7 +26,7 @@ pub use lineage::{ColumnNumber, FormerName, Identity, KnownColumn, Lineage, Newc
 pub use position::{Advance, FilePosition, Position, Positions, SequenceNumber, ShardPosition, Start};
 pub use privacy::{Hash, HashKey, Privacy, SourceType};
 pub use record::{DeadLetter, MAX_RECORD_BYTES, Offset, Record};
-pub use scalar::{Scalar, parse_moment};
+pub use scalar::{Scalar, names_a_zone, parse_moment};
 pub use table::{
     Column, Kind, Lookback, Overlap, RESCUED_COLUMN, TableId, TableName, TableSchema, VERSION_COLUMN,
 };

@@ -29,6 +29,10 @@ pub fn parse_moment(text: &str) -> Option<Time> {
     moment_in("+00:00", text)
 }
 
+pub fn names_a_zone(text: &str) -> bool {
+    parse_moment(text).is_some_and(|moment| moment_in("+01:00", text) == Some(moment))
+}
+
 fn moment_in(zone: &str, text: &str) -> Option<Time> {
     let zone: Tz = zone.parse().expect("it is an offset");
     string_to_datetime(&zone, text.trim()).ok().map(|time| time.to_utc())
@@ -53,8 +57,6 @@ impl Scalar<'static> {
             (Kind::Date | Kind::Timestamp | Kind::Timestamptz, "-infinity") => Self::Int(i64::MIN),
             (Kind::Date, _) if trimmed.contains(':') => return None,
             (Kind::Date, _) => Self::Int(Date32Type::parse(trimmed)?.into()),
-            // PostgreSQL would pass over the zone, which nobody means.
-            (Kind::Timestamp, _) if moment_in("+01:00", trimmed) == parse_moment(trimmed) => return None,
             (Kind::Timestamp | Kind::Timestamptz, _) => {
                 Self::Int(parse_moment(trimmed)?.round_subsecs(6).timestamp_micros())
             }

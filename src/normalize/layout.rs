@@ -11,7 +11,7 @@ use super::{
 };
 use crate::model::{Cell, Column, Filter, Kind, Scalar, TableSchema, Version};
 
-/// The last field of an image in a dead letter: the id of a filter that the whole row has passed.
+/// The last field of an image in a dead letter: the id of a filter that the whole row has passed, or empty.
 pub const PASSED: &str = "_cdc_passed";
 
 pub struct Layout {
@@ -98,16 +98,16 @@ impl Layout {
         }
         for &at in &filter.columns {
             let (column, table) = (&self.columns[at].name, &self.table.name);
-            if as_marked(value(at)).is_some() || (passed.is_some() && found[at].is_none()) {
-                return Err(format!(
-                    "`where` of {table} has changed, and this dead letter no longer has {column} to judge it by"
-                ));
-            }
             // Taken for null, a renamed column would delete every row that changes.
             if found[at].is_none() && !self.knows_all(image, version) {
                 return Err(format!(
                     "the record lacks {column}, which `where` needs, and has a column that the schema lacks; if it was \
                      renamed, set `renamed` under [table.\"{table}\"]"
+                ));
+            }
+            if as_marked(value(at)).is_some() || (passed.is_some() && found[at].is_none()) {
+                return Err(format!(
+                    "this dead letter no longer has {column}, which `where` of {table} needs"
                 ));
             }
         }

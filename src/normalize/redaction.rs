@@ -82,6 +82,11 @@ impl Normalizer {
                 fields.retain(|(name, _)| *name != PASSED);
                 fields.push((PASSED, format!("\"{}\"", filter.id)));
             }
+            // Or a replay would take a column that has been left out here for null.
+            let is_unjudged = verdict.is_none() && !is_delete && layout.table.privacy.filter.is_some();
+            if is_unjudged && fields.iter().all(|(name, _)| *name != PASSED) {
+                fields.push((PASSED, "\"\"".into()));
+            }
             flat::object(fields)
         });
         let replaced: &[_] = if becomes_delete { &["op", "before", "after"] } else { &["before", "after"] };

@@ -174,7 +174,7 @@ impl Metrics {
             );
             tables(
                 "table_deletes_purged_timestamp_seconds",
-                "Rows that were deleted before this time have left every file.",
+                "Rows that the mirror deleted before this time have left every file.",
                 &|table| table.deletes_purged_until.map(|time| time.timestamp() as f64),
             );
             tables("table_complete", "0 while a table waits for a scan or is being scanned.", &|table| {

@@ -1,13 +1,10 @@
 //! Serves `erase`. This clears the state store and closes the table; opening it again clears the sink.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
 
-use super::{
-    context::Context,
-    table::{Roster, Table},
-};
+use super::{context::Context, table::Table};
 use crate::{
     model::{ChunkId, DeadLetter, Key, PieceRole, TableId, Time, Version},
     normalize::{Normalizer, Subject},
@@ -185,14 +182,19 @@ impl Search<'_> {
 }
 
 /// A record that is sent or read again must not bring an erased row back as a dead letter.
-pub fn drop_letters_of_the_erased(letters: &mut Vec<DeadLetter>, roster: &Roster, normalizer: &Normalizer) {
-    if letters.is_empty() {
-        return;
-    }
+pub async fn drop_letters_of_the_erased(
+    context: &Context,
+    letters: &mut Vec<DeadLetter>,
+    normalizer: &Normalizer,
+) -> Result<()> {
     for table in normalizer.tables() {
-        let Some(erased) = roster.get(table.id).erased().filter(|erased| !erased.is_empty()) else {
-            continue;
-        };
+        if letters.is_empty() {
+            break;
+        }
+        // It is read, since the table may not be open.
+        let Some(file) = context.lease.manifest().table(&table.name).erased.clone() else { continue };
+        let erased: HashMap<_, _> =
+            ledger::read(&context.lease.store, &file).await?.into_values().flatten().collect();
         letters.retain(|letter| {
             let Subject::Row(key, Some(version)) = normalizer.subject(table.id, &letter.records) else {
                 return true;
@@ -202,4 +204,5 @@ pub fn drop_letters_of_the_erased(letters: &mut Vec<DeadLetter>, roster: &Roster
                 .is_none_or(|until| version > *until && !letter.cause.ends_with(DeadLetter::FROM_THE_FUTURE))
         });
     }
+    Ok(())
 }

@@ -1,7 +1,11 @@
 //! The holder's loop: gather what arrives, seal a batch by time, count or memory, and do the chores.
 //! It only passes work between its parts; each of them keeps its own state.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Result, bail};
 use futures::{FutureExt, future::select_all};
@@ -25,7 +29,7 @@ use super::{
     table::{Roster, State, Table},
 };
 use crate::{
-    model::{Key, Origin, Position, Stop, Version},
+    model::{Key, Origin, Position, Stop, Time, Version},
     normalize::Normalizer,
     observe::{Role, Trouble},
     schema::Tables,
@@ -63,6 +67,8 @@ pub struct Session<'r> {
     housekeeping: Housekeeping,
     stalls: Stalls,
     requests_at: Instant,
+    /// When each request to erase was first seen.
+    erasures_seen: BTreeMap<String, Time>,
     /// Which input is asked first next time, so that none starves the others.
     turn: usize,
 }
@@ -97,6 +103,7 @@ impl<'r> Session<'r> {
             housekeeping: Housekeeping::new(),
             stalls: Stalls::new(),
             requests_at: Instant::now(),
+            erasures_seen: BTreeMap::new(),
             turn: 0,
             roster,
             context: context.clone(),
@@ -524,10 +531,13 @@ impl<'r> Session<'r> {
     /// Returns whether it has begun.
     async fn erase(&mut self, request: String, table: &str, keys: &[Key]) -> Result<bool> {
         let context = self.context.clone();
+        // The delete may have reached the stream only just before the request. A command's own worker started after it.
+        let seen_at = *self.erasures_seen.entry(request.clone()).or_insert(context.clock.now());
+        let read_from = Some(seen_at).filter(|_| context.until.is_service());
         let can_begin = |session: &Self| {
             let table = session.roster.find(table);
-            (erasure::can_begin(&context, table, &request) && session.has_read_all())
-                .then(|| table.map(Table::id))?
+            let has_read_all = session.has_read_all() && session.main.progress().caught_up_at() >= read_from;
+            (erasure::can_begin(&context, table, &request) && has_read_all).then(|| table.map(Table::id))?
         };
         if can_begin(self).is_none() {
             return Ok(false);
@@ -564,7 +574,7 @@ impl<'r> Session<'r> {
         let Until::Served { tables, .. } = until else { return Ok(()) };
         for table in self.roster.iter().filter(|table| tables.contains(&table.name().to_string())) {
             if let State::Paused(Some(fault)) = table.state() {
-                bail!(fault.cause.clone());
+                bail!(fault.to_stop());
             }
         }
         let status = board.status();
@@ -629,7 +639,7 @@ impl<'r> Session<'r> {
                 Some(Trouble::warning(message, "They are applied when the rest arrive.")),
             );
         }
-        self.roster.first_fault().map_or(Ok(End::Finished), |fault| Err(fault.cause.clone().into()))
+        self.roster.first_fault().map_or(Ok(End::Finished), |fault| Err(fault.to_stop().into()))
     }
 }
 

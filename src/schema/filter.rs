@@ -7,7 +7,7 @@ use regex::Regex;
 use super::types::classify;
 use crate::{
     config::{Literal, Predicate},
-    model::{Column, Condition, Filter, KeySeed, Kind, Operator, Scalar, Term},
+    model::{Column, Condition, Filter, KeySeed, Kind, Operator, Scalar, Term, names_a_zone},
 };
 
 /// `columns` are the table's source columns, of which the first `stored` are in the sink. `place` finds one by its
@@ -155,6 +155,10 @@ fn value(column: &Column, literal: &Literal, is_in_a_list: bool) -> Result<Scala
                 _ => Scalar::numeric(digits).filter(|_| is_number(kind)),
             };
             (number, digits.clone())
+        }
+        // PostgreSQL would pass over the zone, which nobody means.
+        Literal::Text(text, _) if kind == Kind::Timestamp && names_a_zone(text) => {
+            (None, format!("'{text}'"))
         }
         Literal::Text(text, None) => (Scalar::parse(kind, text), format!("'{text}'")),
         Literal::Text(text, Some(sql_type)) => {

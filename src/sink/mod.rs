@@ -135,6 +135,11 @@ pub enum Fate {
 }
 
 impl Terms {
+    /// No scan could bring a history's values back.
+    pub fn for_a_history(&self) -> Self {
+        Self { may_discard: false, ..self.clone() }
+    }
+
     pub fn drops_the_past(&self) -> bool {
         self.purges || !self.erased.is_empty()
     }
@@ -167,6 +172,8 @@ pub struct Fit {
     /// Its old snapshots hold values that the settings now hide, and with `removes_rows` it may itself.
     pub purges: bool,
     pub removes_rows: bool,
+    /// Its rows lack what the filter would judge them by.
+    pub is_blind: bool,
     /// Why a person must agree first. Each goes on from "sink table T".
     pub objections: Vec<String>,
     /// A column that is no longer written, and one that is added, where nothing shows that they are two.

@@ -107,7 +107,9 @@ pub async fn load(
         let mut has_changed = false;
         for letter in &mut letters {
             if let Some(redacted) = redact(&letter.decoded()?) {
-                *letter = StoredLetter::new(&redacted, letter.stored_at);
+                // A request may name it already.
+                let id = letter.id.clone();
+                *letter = StoredLetter::new(&DeadLetter { id, ..redacted }, letter.stored_at);
                 has_changed = true;
             }
             ids.insert(letter.id.clone());

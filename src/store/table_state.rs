@@ -46,6 +46,9 @@ pub struct TableState {
     /// `resume` has lifted them, so the next opening may discard data.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub is_approved: bool,
+    /// What they have warned of that no scan can undo. `resume` approves only what has been shown.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub shown: BTreeSet<String>,
     /// The next opening takes the sink table from whoever owns it.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub is_adopting: bool,
@@ -75,6 +78,8 @@ pub struct TableState {
 pub struct Purge {
     /// It may be whole rows.
     pub removes_rows: bool,
+    /// The stored rows cannot show whether they match, so only a scan can.
+    pub is_blind: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -133,6 +138,10 @@ impl Doubt {
 }
 
 impl TableState {
+    pub fn approves(&self, loss: &str) -> bool {
+        self.is_approved && self.shown.contains(loss)
+    }
+
     /// Whether the sink table may rightly have this digest.
     pub fn expects(&self, digest: Digest) -> bool {
         self.digests.is_empty() || self.digests.contains(&digest)

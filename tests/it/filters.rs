@@ -207,6 +207,31 @@ fn a_record_whose_filter_column_may_have_been_renamed_deletes_nothing() {
 }
 
 #[test]
+fn a_column_that_the_sink_has_never_had_is_not_taken_for_null() {
+    let project = Project::new(REGIONS, "table.t.exclude_columns = ['region']");
+    project.mirror(&[change("u", "t", 10, r#"{"id":1,"region":"eu"}"#)]);
+    project.set("table.t = { exclude_columns = false, where = \"region = 'eu'\" }");
+    assert_mentions(&project.exits(2, "run --until-caught-up"), &["cannot tell which", "[database]"]);
+    assert_eq!(project.versions("t"), [(1, 10)]);
+}
+
+#[test]
+fn a_dead_letter_that_could_not_be_judged_does_not_replay_as_a_delete() {
+    let project = Project::new(
+        "CREATE TABLE t (id integer PRIMARY KEY, region text, tier text)",
+        "table.t = { exclude_columns = ['tier'], where = \"region = 'eu' AND tier = 'a'\" }",
+    );
+    project.mirror(&[
+        change("u", "t", 10, r#"{"id":1,"region":"eu","tier":"a"}"#),
+        change("u", "t", 20, r#"{"id":1,"zone":"eu","tier":"a"}"#),
+    ]);
+    project.set("table.t.renamed = { zone = 'region' }");
+    project.exits(0, "dead-letters replay");
+    assert_mentions(project.letters()[0]["cause"].as_str().unwrap(), &["no longer has tier"]);
+    assert_eq!(project.versions("t"), [(1, 10)]);
+}
+
+#[test]
 fn any_other_sql_is_refused_and_named() {
     let deep = format!("{}id = 1{}", "(".repeat(5000), ")".repeat(5000));
     for (condition, part) in [

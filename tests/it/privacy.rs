@@ -230,7 +230,10 @@ fn a_changed_setting_or_key_scans_the_table_and_purges_it(sink: Sink) {
 
     let other = "another key, which is just as long";
     project.set(&format!("privacy.hash_key = '{other}'\ntable.t.where = false"));
-    assert_mentions(&project.exits(3, "run --until-caught-up"), &["another privacy.hash_key", "resume"]);
+    assert_mentions(
+        &project.exits(3, "run --until-caught-up"),
+        &["another privacy.hash_key", "t_history", "resume"],
+    );
     assert!(stored(project, mirror.copy.as_ref()).contains(&first));
     project.exits(0, "resume t");
     project.run();

@@ -227,7 +227,7 @@ impl Story {
     }
 
     async fn wait_until(&self, what: &str, holds: impl Fn(&Manifest) -> bool) -> Result<Manifest, String> {
-        for _ in 0..200 {
+        for _ in 0..400 {
             sleep(LOOK_EVERY).await;
             let manifest = self.manifest().await;
             if let Some(violation) = &self.world.lock().checker.violation {

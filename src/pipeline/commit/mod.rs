@@ -227,7 +227,7 @@ impl<'a> Commit<'a> {
     /// Step 2: stores what the sink cannot. This only adds.
     async fn remember(&mut self, merges: &[Merge]) -> Result<()> {
         let Context { lease, abilities, .. } = self.context;
-        drop_letters_of_the_erased(&mut self.batch.letters, self.roster, self.lane.normalizer());
+        drop_letters_of_the_erased(self.context, &mut self.batch.letters, self.lane.normalizer()).await?;
         let letters = self.letters.store(&mut self.batch, merges, self.lane).await?;
         let pieces = self.lane.store_pieces(&self.batch.receipts).await?;
         let mut changed = Vec::new();

@@ -177,7 +177,10 @@ impl Retrying<'_, '_> {
         let context = self.commit.context;
         let began = Instant::now();
         let mut delays = backoff();
-        while let Err(error) = self.commit.attempt(tables).await? {
+        let mut tables = tables.to_vec();
+        while let Err(error) = self.commit.attempt(&tables).await? {
+            // One may have been settled before the sink failed.
+            tables.retain(|id| self.commit.owed.contains_key(id));
             if !context.until.is_service() && began.elapsed() >= GIVE_UP_AFTER {
                 return Err(error);
             }

@@ -18,17 +18,22 @@ impl Commit<'_> {
     /// An excluded column may have taken the name of a mirrored one, which no record would show. The catalog is
     /// read after the batch was, so it shows every migration that came before any of its changes.
     ///
+    /// An unknown column in a chunked record, or on a second lane, may also be the first sign of a plain migration.
+    ///
     /// Leaves behind each table that has changed, and returns whether there was one.
     pub(super) async fn confirm_columns(&mut self) -> Result<bool> {
         let context = self.context;
         let Some(database) = context.database.as_ref() else { return Ok(false) };
-        if self.owed.is_empty() || !context.config.guards_columns() {
+        let with_unknown_columns = self.with_unknown_columns();
+        let mut tables: Vec<_> = self.owed.keys().copied().collect();
+        tables.retain(|id| context.config.guards_columns() || with_unknown_columns.contains(id));
+        if tables.is_empty() {
             return Ok(false);
         }
         let read = timeout(READ_WITHIN, database.catalog()).await;
         let catalog = read.context("cannot read the database's schema: no answer").flatten();
         let mut has_changed = false;
-        for id in self.owed.keys().copied().collect::<Vec<TableId>>() {
+        for id in tables {
             let table = self.roster.get_mut(id);
             match &catalog {
                 Ok(None) => break,
@@ -44,11 +49,28 @@ impl Commit<'_> {
                         excluded column has been renamed. It catches up by itself; `dsql-mirror check` tries the database.";
                     table.fail(Fault::of(error).with_remedy(remedy))?;
                 }
+                Err(error) if with_unknown_columns.contains(&id) => table.fail(Fault::of(error))?,
                 Err(_) => continue,
             }
             self.leave_behind(id);
         }
         Ok(has_changed)
+    }
+
+    fn with_unknown_columns(&self) -> Vec<TableId> {
+        let misfits = self.batch.misfits.iter().filter(|_| self.lane.normalizer().passes_over_the_unknown());
+        misfits
+            .filter(|(name, misfit, version)| {
+                matches!(misfit, Misfit::Column(_)) && self.would_apply(name, *version)
+            })
+            .map(|(name, ..)| name.id())
+            .collect()
+    }
+
+    /// Its records are read again, or by another lane, and are judged then.
+    fn passes_over(&self, name: &TableName) -> bool {
+        let table = self.roster.find(&name.to_string());
+        table.is_some_and(|table| self.stopped.contains(&table.id()) || !self.lane.serves(table))
     }
 
     /// The catalog does not explain these, so they are from a migration that began and ended between two looks.
@@ -66,7 +88,7 @@ impl Commit<'_> {
                         lease.change().note_mistyped(name, column);
                     }
                 }
-                Misfit::Column(column) if can_doubt => {
+                Misfit::Column(column) if can_doubt && !self.passes_over(name) => {
                     self.doubt(
                         name,
                         version,

@@ -42,10 +42,10 @@ impl HistoryOpener<'_> {
         let Self { context, table, pulse, .. } = *self;
         let Context { sink, lease, writer, clock, .. } = context;
         let Some(history) = &table.history else { return Ok(None) };
-        let mut terms = Terms { may_discard: false, ..terms.clone() };
+        let mut terms = terms.for_a_history();
         let fit = sink.check(history, &writer.mirror, &terms).await?;
         let exists = fit.is_some();
-        purging::prepare(context, history, &fit.unwrap_or_default()).await?;
+        purging::prepare(context, history, &fit.unwrap_or_default(), &terms).await?;
         lease.change().note_history_target(&table.name, &history.target);
         let stored = lease.manifest().table(&table.name).history.clone().unwrap_or_default();
         if !exists && stored.newest.is_some() {
@@ -81,7 +81,8 @@ impl HistoryOpener<'_> {
     /// No scan can bring versions back, so it returns only once a person has said to go on.
     fn meet_loss(&self, history: &TableSchema, what: &str) -> Result<()> {
         let (lease, name) = (&self.context.lease, &self.table.name);
-        if lease.manifest().table(name).is_approved {
+        let loss = format!("versions of {}", history.target);
+        if lease.manifest().table(name).approves(&loss) {
             lease.change().accept_lost_history(name);
             return Ok(());
         }
@@ -90,6 +91,7 @@ impl HistoryOpener<'_> {
              `dsql-mirror checkpoint reset` then adds the versions that the stream still has",
             history.target
         );
+        lease.change().note_shown(name, [loss]);
         lease.change().hold(name, reason.clone());
         bail!(held(self.table, &reason))
     }

@@ -136,7 +136,7 @@ impl Opener {
         if !terms.may_discard && !stored.is_approved {
             self.refuse_new_types(&fit)?;
         }
-        purging::prepare(context, schema, &fit).await?;
+        purging::prepare(context, schema, &fit, &terms).await?;
         self.prepare_reshaping(&fit, stored.is_approved).await?;
         // No scan has been asked for, so nothing may go after all.
         terms.may_discard &= fit.needs_scan;

@@ -16,6 +16,7 @@ use crate::{
     platform::{Pulse, cpu},
     sink::{Fate, Fates, Fit, RowStream, Terms},
     state::{Entry, Index, Slot},
+    store::Purge,
 };
 
 /// What a pending delete takes, with a null in each column.
@@ -50,18 +51,31 @@ pub fn note_protection(context: &Context, table: &TableSchema) -> Result<()> {
 }
 
 /// For the table or its history, before the sink reshapes that.
-pub async fn prepare(context: &Context, table: &TableSchema, fit: &Fit) -> Result<()> {
-    let lease = &context.lease;
-    if !fit.objections.is_empty() && !lease.manifest().table(&table.name).is_approved {
-        let reason = format!("sink table {} {}", table.target, fit.objections.join(". It also "));
+pub async fn prepare(context: &Context, table: &TableSchema, fit: &Fit, terms: &Terms) -> Result<()> {
+    let Context { lease, sink, writer, .. } = context;
+    let mut losses: Vec<_> = objections(table, fit).collect();
+    if !losses.iter().all(|loss| lease.manifest().table(&table.name).approves(loss)) {
+        // One `resume` then does for both.
+        if let Some(history) = &table.history {
+            let fit = sink.check(history, &writer.mirror, &terms.for_a_history()).await?;
+            losses.extend(objections(history, &fit.unwrap_or_default()));
+        }
+        let reason = losses.join(". And ");
+        lease.change().note_shown(&table.name, losses);
         lease.change().hold(&table.name, reason.clone());
         bail!(held(table, &reason));
     }
     if fit.purges {
-        lease.change().begin_purge(&table.name, fit.removes_rows);
+        lease
+            .change()
+            .begin_purge(&table.name, Purge { removes_rows: fit.removes_rows, is_blind: fit.is_blind });
         lease.write().await?;
     }
     Ok(())
+}
+
+fn objections(table: &TableSchema, fit: &Fit) -> impl Iterator<Item = String> {
+    fit.objections.iter().map(|why| format!("sink table {} {why}", table.target))
 }
 
 /// Sets the terms for a purge that is owed. If the table has rows to lose first, returns some of those instead.
@@ -74,13 +88,19 @@ pub async fn plan(
     let Some(purge) = context.lease.manifest().table(&table.name).purge else { return Ok(Vec::new()) };
     let purger = Purger { context, table, pulse };
     if let Some(filter) = table.privacy.filter.as_ref().filter(|_| purge.removes_rows) {
-        if !filter.can_judge_stored_rows && context.lease.manifest().awaits_scan(&table.name) {
+        if !filter.can_judge_stored_rows && !purge.is_blind {
+            bail!(Stop::Usage(format!(
+                "{} has yet to lose the rows that `where` no longer admits; exclude or hash its columns only after that",
+                table.name
+            )));
+        }
+        if purge.is_blind && context.lease.manifest().awaits_scan(&table.name) {
             bail!(Stop::Usage(format!(
                 "`where` of {} has changed, and only a scan can apply it; add a [database]",
                 table.name
             )));
         }
-        if filter.can_judge_stored_rows && table.has_key() {
+        if !purge.is_blind && table.has_key() {
             let unwanted = purger.unwanted_rows().await?;
             if !unwanted.is_empty() {
                 return Ok(unwanted);
@@ -88,8 +108,8 @@ pub async fn plan(
         }
         terms.fates = match &table.history {
             None => None,
-            Some(history) if filter.can_judge_stored_rows => Some(purger.fates_by_the_filter(history).await?),
-            Some(history) => Some(purger.fates_by_the_table(history).await?),
+            Some(history) if purge.is_blind => Some(purger.fates_by_the_table(history).await?),
+            Some(history) => Some(purger.fates_by_the_filter(history).await?),
         };
     }
     terms.purges = true;

@@ -148,7 +148,7 @@ impl Roster {
             .all(|table| matches!(&table.state, State::Paused(Some(fault)) if needs_a_restart(fault)))
             && let Some(fault) = self.first_fault()
         {
-            bail!(fault.cause.clone());
+            bail!(fault.to_stop());
         }
         self.start_openings();
         Ok(has_opened)

@@ -240,6 +240,13 @@ impl Fitting<'_> {
                         "has {from} and {into} with different types, so `renamed` cannot make them one column"
                     ));
                 }
+                let hashed = &self.existing.provenance.hashed;
+                if hashed.get(self.name(from)) != hashed.get(self.name(into)) {
+                    let (from, into) = (self.name(from), self.name(into));
+                    return Err(format!(
+                        "has {from} and {into}, which are not hashed alike; hash both before `renamed` makes them one column"
+                    ));
+                }
                 self.plan.merged.push((from, into));
                 self.plan.dropped.push(from);
                 self.plan.fit.needs_scan = true;
@@ -294,14 +301,15 @@ impl Fitting<'_> {
         Ok(())
     }
 
-    /// Under a narrower key, a history's different rows would pass for versions of one. So those lose the new key.
+    /// Under another key, a history's old rows would pass for versions of the wrong rows. So those lose the new key.
     fn keep_old_keys_apart(&mut self) {
         let key = &self.table.key;
         let Some(places) = key.iter().map(|&at| self.plan.places[at]).collect::<Option<Vec<_>>>() else {
             return;
         };
         let stays = |name: &String| places.iter().any(|&at| self.name(at) == name);
-        if !self.existing.provenance.history_key.iter().all(stays) {
+        let old = &self.existing.provenance.history_key;
+        if !old.is_empty() && (old.len() != key.len() || !old.iter().all(stays)) {
             self.plan.places[key[0]] = None;
             self.set_aside(places[0]);
         }
@@ -333,9 +341,7 @@ impl Fitting<'_> {
     }
 
     fn set_aside(&mut self, at: usize) {
-        let name = self.name(at);
-        // PostgreSQL keeps 63 bytes of a name.
-        let stem = &name[..name.floor_char_boundary(50)];
+        let prefix = former_prefix(self.name(at));
         let is_free = |name: &String| {
             let existing = self.existing.columns.iter().map(|(name, _)| name);
             let wanted = self.table.columns.iter().map(|column| &column.sink_name);
@@ -344,8 +350,7 @@ impl Fitting<'_> {
                 .chain(self.plan.set_aside.iter().map(|(_, name)| name))
                 .all(|it| it != name)
         };
-        let free =
-            (1..).map(|count| format!("{stem}_former_{count}")).find(is_free).expect("names do not run out");
+        let free = (1..).map(|count| format!("{prefix}{count}")).find(is_free).expect("names do not run out");
         self.plan.set_aside.push((at, free));
     }
 
@@ -386,4 +391,9 @@ impl Fitting<'_> {
         self.plan.fit.fresh = fresh;
         self.plan.provenance = provenance;
     }
+}
+
+/// A number follows it. PostgreSQL keeps 63 bytes of a name.
+fn former_prefix(name: &str) -> String {
+    format!("{}_former_", &name[..name.floor_char_boundary(50)])
 }

@@ -1,7 +1,7 @@
 //! What a change to `hash_columns`, the hash key or `where` calls for in a sink table that exists.
 
-use super::Fitting;
-use crate::model::Term;
+use super::{Fitting, former_prefix};
+use crate::model::{Filter, Term};
 
 pub fn follow(fitting: &mut Fitting) -> Result<(), String> {
     let existing = fitting.existing;
@@ -20,12 +20,23 @@ pub fn follow(fitting: &mut Fitting) -> Result<(), String> {
 
 fn follow_hashing(fitting: &mut Fitting, place: usize) -> Result<(), String> {
     let Fitting { existing, table, terms, .. } = *fitting;
-    let Some(at) = fitting.plan.places[place] else { return Ok(()) };
-    let (column, (name, stored_type)) = (&table.columns[place], &existing.columns[at]);
-    let was = existing.provenance.hashed.get(name).map(String::as_str);
+    let column = &table.columns[place];
     let now = table.hashed_with(column);
+    let Some(at) = fitting.plan.places[place] else {
+        // Until any column was hashed, the values of one that the schema lacked were rescued.
+        if now.is_some() && existing.has_rows && existing.provenance.hashed.is_empty() {
+            fitting.plan.rewrites = true;
+            fitting.plan.fit.purges = true;
+        }
+        return Ok(());
+    };
+    let (name, stored_type) = &existing.columns[at];
+    let was = existing.provenance.hashed.get(name).map(String::as_str);
     if was == now {
         return Ok(());
+    }
+    if was.is_none() {
+        drop_former_columns(fitting, name);
     }
     fitting.plan.places[place] = None;
     fitting.plan.merged.retain(|(_, into)| now.is_some() || *into != at);
@@ -51,6 +62,10 @@ fn follow_hashing(fitting: &mut Fitting, place: usize) -> Result<(), String> {
             .objections
             .push(format!("{why}. Going on drops those hashes for good, and a scan hashes the present rows"));
     }
+    if can_hash && terms.adopts && existing.provenance.columns.is_empty() {
+        let doubt = format!("does not record whether column {name} holds values or their hashes");
+        plan.fit.objections.push(format!("{doubt}. Going on takes them for values, and hashes them"));
+    }
     plan.dropped.push(at);
     plan.hashed.extend(can_hash.then_some((at, place)));
     plan.rewrites |= now.is_some();
@@ -60,19 +75,44 @@ fn follow_hashing(fitting: &mut Fitting, place: usize) -> Result<(), String> {
     Ok(())
 }
 
+/// A history has set these aside, and nothing says of what type their values were in the source.
+fn drop_former_columns(fitting: &mut Fitting, name: &str) {
+    let prefix = former_prefix(name);
+    for at in fitting.spare() {
+        let former = &fitting.existing.columns[at].0;
+        if fitting.table.is_history() && former.starts_with(&prefix) {
+            let why = format!("has earlier values of {name} in column {former}, which cannot be hashed");
+            fitting.plan.fit.objections.push(format!("{why}. Going on drops that column"));
+            fitting.plan.dropped.push(at);
+        }
+    }
+}
+
+/// Whether rows that are stored have each column of the filter in the clear. In a new one they have nulls.
+fn can_judge(fitting: &Fitting, filter: &Filter) -> bool {
+    let Fitting { existing, table, plan, .. } = fitting;
+    let was_written = |at| existing.provenance.table != table.identity.id || fitting.source_of(at).is_some();
+    filter.can_judge_stored_rows
+        && (!existing.has_rows
+            || filter.columns.iter().all(|&place| plan.places[place].is_some_and(was_written)))
+}
+
 fn follow_filter(fitting: &mut Fitting) -> Result<(), String> {
     let Fitting { existing, table, terms, .. } = *fitting;
     let filter = table.privacy.filter.as_deref();
     let (was, now) = (&existing.provenance.filter, filter.map_or(&[][..], |filter| &filter.terms));
     let has_same_numbers = existing.provenance.table == table.identity.id;
-    let narrows = !Term::imply(was, now, has_same_numbers);
+    // If another column has only taken the name, a history's versions met the condition in their time.
+    let is_as_written = table.is_history() && Term::imply(was, now, false);
+    let narrows = !Term::imply(was, now, has_same_numbers) && !is_as_written;
+    let is_blind = filter.is_some_and(|filter| !can_judge(fitting, filter));
     let widens = !Term::imply(now, was, has_same_numbers);
     let fit = &mut fitting.plan.fit;
     if narrows {
         let why = "may hold rows that `where` no longer admits";
-        let is_blind = filter.is_some_and(|filter| !filter.can_judge_stored_rows);
-        let blind =
-            format!("{why}, and cannot tell which: the condition needs a column that is excluded or hashed");
+        let blind = format!(
+            "{why}, and cannot tell which: the condition needs a column that is excluded, hashed or new to it"
+        );
         match (is_blind, table.is_history()) {
             (true, false) if !terms.may_discard => {
                 return Err(format!("{blind}. Put the setting back, or add a [database]"));
@@ -86,6 +126,7 @@ fn follow_filter(fitting: &mut Fitting) -> Result<(), String> {
         fit.discards.push(why.into());
         fit.purges = true;
         fit.removes_rows = true;
+        fit.is_blind = is_blind;
     }
     if widens && !terms.may_discard && !table.is_history() {
         fit.objections.push(

@@ -60,7 +60,7 @@ impl Table {
 
     /// Leaves only the files of the present rows. Returns what it had to leave besides, in plain words.
     pub async fn drop_the_past(&mut self, writer: &Writer) -> Result<Vec<String>> {
-        // A manifest goes on listing a file that was removed, with its bounds.
+        // Another writer's manifest may list a file that it has removed, with its bounds.
         let mut draft = self.draft(writer);
         draft.renews_manifests = true;
         self.publish(draft, Operation::Replace, self.builder(), &[]).await.map_err(Failure::into_error)?;

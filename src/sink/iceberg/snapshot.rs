@@ -16,8 +16,9 @@ use futures::{
 use iceberg::{
     io::FileIO,
     spec::{
-        DataContentType, DataFile, ManifestContentType, ManifestListWriter, ManifestWriterBuilder, Operation,
-        Schema, Snapshot, Summary, TableMetadata, UNASSIGNED_SEQUENCE_NUMBER,
+        DataContentType, DataFile, DataFileBuilder, ManifestContentType, ManifestListWriter,
+        ManifestWriterBuilder, Operation, Schema, Snapshot, Summary, TableMetadata,
+        UNASSIGNED_SEQUENCE_NUMBER,
     },
 };
 use roaring::RoaringBitmap;
@@ -245,7 +246,10 @@ impl Draft {
                 (true, false) => {
                     writer.add_existing_file(file, entry.snapshot_id, entry.sequence, file_sequence)?
                 }
-                (false, _) => writer.add_delete_file(file, entry.sequence, file_sequence)?,
+                (false, _) if deletes => writer.add_delete_file(file, entry.sequence, file_sequence)?,
+                (false, _) => {
+                    writer.add_delete_file(without_bounds(&file, spec_id)?, entry.sequence, file_sequence)?
+                }
             }
         }
         // It only encodes into memory, and never waits.
@@ -257,6 +261,14 @@ impl Draft {
         let entries = entries.into_iter().filter_map(|(is_live, entry)| is_live.then_some(entry)).collect();
         Ok((Arc::new(Manifest { file, entries }), memory.new_input(&location)?.read().await?))
     }
+}
+
+/// A manifest goes on listing a file that it has removed, and the bounds may be values of deleted rows.
+fn without_bounds(file: &DataFile, spec_id: i32) -> Result<DataFile> {
+    let mut bare = DataFileBuilder::default();
+    bare.content(file.content_type()).file_path(file.file_path().into()).file_format(file.file_format());
+    bare.partition(file.partition().clone()).partition_spec_id(spec_id);
+    Ok(bare.record_count(file.record_count()).file_size_in_bytes(file.file_size_in_bytes()).build()?)
 }
 
 fn is_delete(entry: &Entry) -> bool {

@@ -83,6 +83,10 @@ impl Change<'_> {
         self.table(name).holds.push(reason);
     }
 
+    pub fn note_shown(mut self, name: &TableName, losses: impl IntoIterator<Item = String>) {
+        self.table(name).shown.extend(losses);
+    }
+
     /// Comes before the sink table is reshaped, in a way that `empties` it or that a scan must fill in.
     pub fn prepare_reshaping(mut self, name: &TableName, empties: bool) {
         let state = self.table(name);

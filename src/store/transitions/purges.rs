@@ -3,7 +3,7 @@
 use super::Change;
 use crate::{
     model::{TableName, Time, Version},
-    store::letters::LetterFile,
+    store::{Purge, letters::LetterFile},
 };
 
 impl Change<'_> {
@@ -17,8 +17,10 @@ impl Change<'_> {
     }
 
     /// Comes before the sink table records the new settings, after which nothing else would show that this is owed.
-    pub fn begin_purge(mut self, name: &TableName, removes_rows: bool) {
-        self.table(name).purge.get_or_insert_default().removes_rows |= removes_rows;
+    pub fn begin_purge(mut self, name: &TableName, more: Purge) {
+        let purge = self.table(name).purge.get_or_insert_default();
+        purge.removes_rows |= more.removes_rows;
+        purge.is_blind |= more.is_blind;
     }
 
     /// `still_held` is what the sink could not remove.

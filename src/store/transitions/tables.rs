@@ -72,6 +72,7 @@ impl Change<'_> {
                 doubt,
                 holds,
                 is_approved,
+                shown,
                 is_adopting,
                 history,
                 erased,
@@ -89,6 +90,7 @@ impl Change<'_> {
                 doubt,
                 holds,
                 is_approved,
+                shown,
                 is_adopting,
                 history,
                 erased,
@@ -169,6 +171,7 @@ impl Change<'_> {
         state.digests = vec![digest];
         state.damaged = false;
         state.is_approved = false;
+        state.shown.clear();
         state.is_adopting = false;
     }
 }

@@ -118,8 +118,12 @@ impl Postgres {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let mut child = psql.spawn().unwrap();
-        child.stdin.take().unwrap().write_all(script.as_bytes()).unwrap();
-        let output = child.wait_with_output().unwrap();
+        let mut input = child.stdin.take().unwrap();
+        // A long script's output would fill the pipe before all of it was written.
+        let output = std::thread::scope(|scope| {
+            scope.spawn(move || input.write_all(script.as_bytes()));
+            child.wait_with_output().unwrap()
+        });
         assert!(output.status.success(), "{script}");
         String::from_utf8(output.stdout).unwrap().trim_end().into()
     }
