@@ -1,6 +1,9 @@
 //! Before a batch is merged: finds the changes that a migration may have given another meaning.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Context as _, Result};
 use tokio::time::timeout;
@@ -25,8 +28,9 @@ impl Commit<'_> {
         let context = self.context;
         let Some(database) = context.database.as_ref() else { return Ok(false) };
         let with_unknown_columns = self.with_unknown_columns();
-        let mut tables: Vec<_> = self.owed.keys().copied().collect();
-        tables.retain(|id| context.config.guards_columns() || with_unknown_columns.contains(id));
+        // Their changes may be held for a later batch.
+        let mut tables = with_unknown_columns.clone();
+        tables.extend(self.owed.keys().filter(|_| context.config.guards_columns()));
         if tables.is_empty() {
             return Ok(false);
         }
@@ -52,19 +56,21 @@ impl Commit<'_> {
                 Err(error) if with_unknown_columns.contains(&id) => table.fail(Fault::of(error))?,
                 Err(_) => continue,
             }
+            self.owed.entry(id).or_default();
             self.leave_behind(id);
         }
         Ok(has_changed)
     }
 
-    fn with_unknown_columns(&self) -> Vec<TableId> {
-        let misfits = self.batch.misfits.iter().filter(|_| self.lane.normalizer().passes_over_the_unknown());
-        misfits
-            .filter(|(name, misfit, version)| {
-                matches!(misfit, Misfit::Column(_)) && self.would_apply(name, *version)
-            })
-            .map(|(name, ..)| name.id())
-            .collect()
+    fn with_unknown_columns(&self) -> BTreeSet<TableId> {
+        let can_doubt = self.lane.normalizer().passes_over_the_unknown();
+        let misfits = self.batch.misfits.iter().filter(|(name, misfit, version)| {
+            can_doubt
+                && matches!(misfit, Misfit::Column(_))
+                && self.would_apply(name, *version)
+                && !self.passes_over(name)
+        });
+        misfits.map(|(name, ..)| name.id()).collect()
     }
 
     /// Its records are read again, or by another lane, and are judged then.
