@@ -58,6 +58,15 @@ pub struct Term {
     pub values: Option<BTreeSet<String>>,
 }
 
+/// What can tell which stored rows a filter no longer admits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Judge {
+    Filter,
+    /// The rows lack what the filter would judge them by.
+    Scan,
+}
+
 impl Term {
     /// Whether every row that meets `these` is known to meet `those`.
     pub fn imply(these: &[Self], those: &[Self], has_same_numbers: bool) -> bool {

@@ -19,7 +19,7 @@ pub use cell::{Cell, Cells, decimal_text, float_json};
 pub use change::{Changes, Counts, Op, Origin, versions_of};
 pub use chunk::{ChunkId, PieceRole};
 pub use errors::{Fault, Next, Outage, Stop};
-pub use filter::{Condition, Filter, Operator, Term};
+pub use filter::{Condition, Filter, Judge, Operator, Term};
 pub use history::{COMMITTED_AT_COLUMN, LOADED_AT_COLUMN, OP_COLUMN, SNAPSHOT, TableKind};
 pub use key::{Digest, Key, KeySeed};
 pub use lineage::{ColumnNumber, FormerName, Identity, KnownColumn, Lineage, Newcomers, Played, Standing};

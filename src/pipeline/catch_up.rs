@@ -10,12 +10,14 @@ use anyhow::Result;
 use tokio::time::Instant;
 
 use super::{
+    batch::bytes_of,
     context::Context,
     lane::Lane,
     table::{Roster, Table},
 };
 use crate::{
-    model::{Changes, Fault, Position, Stop, TableId, Time, Version},
+    model::{Fault, Position, Stop, TableId, Time, Version},
+    normalize::Parsed,
     source::Gap,
     store::{LaneId, Lease, PlaceId, positions},
 };
@@ -36,7 +38,7 @@ enum Phase {
     Reading(Time),
     Joined {
         at: Time,
-        passed_over: Vec<Changes>,
+        passed_over: Box<Parsed>,
     },
 }
 
@@ -120,7 +122,7 @@ impl CatchUp {
     }
 
     pub fn join(&mut self) {
-        self.phase = Phase::Joined { at: self.context.clock.now(), passed_over: Vec::new() };
+        self.phase = Phase::Joined { at: self.context.clock.now(), passed_over: Box::default() };
     }
 
     /// Drops what the main lane has passed over. It will read those changes itself.
@@ -130,11 +132,14 @@ impl CatchUp {
         }
     }
 
-    /// `changes` are all that the main lane has just passed over.
-    pub fn note_passed_over(&mut self, changes: Vec<Changes>) {
+    /// `new` is all that the main lane has just passed over.
+    pub fn note_passed_over(&mut self, new: Parsed) {
         let Phase::Joined { passed_over, .. } = &mut self.phase else { return };
-        passed_over.extend(changes.into_iter().filter(|changes| self.tables.contains(&changes.table)));
-        if passed_over.iter().map(Changes::bytes).sum::<usize>() > self.context.config.limits.batch_bytes() {
+        passed_over
+            .changes
+            .extend(new.changes.into_iter().filter(|changes| self.tables.contains(&changes.table)));
+        passed_over.misfits.add(new.misfits);
+        if bytes_of(passed_over) > self.context.config.limits.batch_bytes() {
             self.unjoin();
         }
     }
@@ -144,7 +149,7 @@ impl CatchUp {
             unreachable!("it is due only once joined")
         };
         tracing::info!(tables = self.tables.len(), "caught up");
-        main.take_over(self.lane, self.place, passed_over).await
+        main.take_over(self.lane, self.place, *passed_over).await
     }
 
     pub async fn meet_gap(&self, gap: Gap, roster: &mut Roster) -> Result<()> {

@@ -296,13 +296,14 @@ impl Lane {
         &mut self,
         mut other: Lane,
         place: PlaceId,
-        passed_over: Vec<Changes>,
+        mut passed_over: Parsed,
     ) -> Result<()> {
         let batch = other.take_batch(None, usize::MAX).await?;
         let held = other.hold.into_iter().flat_map(Hold::into_changes);
-        let all = held.chain(batch.changes).chain(passed_over);
+        let all = held.chain(batch.changes).chain(passed_over.changes);
         let changes = all.map(|changes| Changes { origin: Origin::Recovered, ..changes }).collect();
-        self.open.add(Parsed { changes, letters: batch.letters, ..Parsed::default() }, Origin::Recovered);
+        passed_over.misfits.add(batch.misfits);
+        self.open.add(Parsed { changes, letters: batch.letters, ..passed_over }, Origin::Recovered);
         self.open.receipts.closed_places.insert(place);
         self.closing.insert(place);
         Ok(())

@@ -18,7 +18,7 @@ use futures::stream::BoxStream;
 pub use selection::{Selection, Sieve, Versions};
 
 use crate::{
-    model::{Changes, Clock, Epoch, Key, KeySeed, TableId, TableName, TableSchema, Time, Version},
+    model::{Changes, Clock, Epoch, Judge, Key, KeySeed, TableId, TableName, TableSchema, Time, Version},
     state::{Found, Merge, Moves, Slots},
 };
 
@@ -171,9 +171,7 @@ pub struct Fit {
     pub needs_scan: bool,
     /// Its old snapshots hold values that the settings now hide, and with `removes_rows` it may itself.
     pub purges: bool,
-    pub removes_rows: bool,
-    /// Its rows lack what the filter would judge them by.
-    pub is_blind: bool,
+    pub removes_rows: Option<Judge>,
     /// Why a person must agree first. Each goes on from "sink table T".
     pub objections: Vec<String>,
     /// A column that is no longer written, and one that is added, where nothing shows that they are two.

@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::ledger::{LedgerFile, LedgerId};
-use crate::model::{Digest, Key, Time, Version};
+use crate::model::{Digest, Judge, Key, Time, Version};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TableState {
@@ -76,10 +76,16 @@ pub struct TableState {
 /// The sink holds something that the settings now hide. It goes once the table has caught up and has no scan left.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Purge {
-    /// It may be whole rows.
-    pub removes_rows: bool,
-    /// The stored rows cannot show whether they match, so only a scan can.
-    pub is_blind: bool,
+    /// Set if the table may have whole rows to lose.
+    pub rows: Option<Judge>,
+    /// The same for its history.
+    pub versions: Option<Judge>,
+}
+
+impl Purge {
+    pub fn and(self, other: Self) -> Self {
+        Self { rows: self.rows.max(other.rows), versions: self.versions.max(other.versions) }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -169,7 +175,7 @@ impl TableState {
 
     /// Why `backfill --skip` or `--from` cannot be used on this table now.
     pub fn refusal_to_pass_over(&self, name: &str) -> Option<String> {
-        if self.purge.is_some_and(|purge| purge.removes_rows) {
+        if self.purge.is_some_and(|purge| purge.rows.or(purge.versions).is_some()) {
             return Some(format!(
                 "`where` of {name} has changed, so its scan must finish: run `dsql-mirror backfill {name}`"
             ));

@@ -13,7 +13,7 @@ fn assert_each_change_once(folder: &Folder, changes: usize) {
     assert_eq!(folder.peer("history")["versions"], serde_json::json!([changes, changes]));
 }
 
-pub fn rate_and_length() {
+pub fn rate() {
     let (folder, workload, records) = prepared(ORDERS);
     let (mut without, mut with) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
@@ -24,16 +24,22 @@ pub fn rate_and_length() {
     let (without, with) =
         (report("orders", records, without), report("orders with a history", records, with));
     println!("  {:.0}% of the rate", 100.0 * without.seconds / with.seconds);
-    drop(folder);
+}
 
-    // The same keys and the same lateness, so that only the history grows.
-    for times in [1, 10] {
+/// The same keys and the same lateness. More deletes also leave more tombstones, which every restart reads; the
+/// restarts without the history show how much that is.
+pub fn length() {
+    let folders = [1, 10].map(|times| {
         let shape = Shape { changes: times * ORDERS.changes, ..ORDERS };
         let (folder, _, records, usage) = staged(Workload::new(shape).late_by(ORDERS.changes / 5), ON);
         assert_each_change_once(&folder, shape.changes);
         report(&format!("a history of {} versions", shape.changes), records, vec![usage]);
         folder.start("run --until-caught-up", ON).finish();
-        let restarts = (0..2 * ROUNDS + 1).map(|_| folder.start("run", ON).seconds_until_ready()).collect();
-        println!("  a restart takes {:.2} s", median(restarts));
+        folder
+    });
+    for (name, settings) in [("with", ON), ("without", "")] {
+        let restart = |folder: &Folder| folder.start("run", settings).seconds_until_ready();
+        let (short, long) = (0..5 * ROUNDS).map(|_| (restart(&folders[0]), restart(&folders[1]))).unzip();
+        println!("  restarts {name} the history take {:.2} s and {:.2} s", median(short), median(long));
     }
 }

@@ -28,13 +28,14 @@ const FILE_RECORDS: usize = 250_000;
 const ROUNDS: usize = 3;
 
 fn main() {
-    let all: [(&str, fn()); 14] = [
+    let all: [(&str, fn()); _] = [
         ("orders", orders),
         ("shapes", shapes),
         ("kinesis", kinesis),
         ("freshness", freshness),
         ("large", large),
-        ("history", history::rate_and_length),
+        ("history", history::rate),
+        ("history-length", history::length),
         ("privacy", privacy),
         ("postgres", database::sink),
         ("scan", database::scan),

@@ -206,6 +206,25 @@ fn scans_and_verify_apply_both_settings_and_follow_renames(sink: Sink) {
     assert_mentions(&project.exits(2, "run --until-caught-up"), &["where: column region is gone"]);
 }
 
+#[test]
+fn a_purge_that_is_declined_leaves_the_history_of_deleted_rows() {
+    let condition = "table.t.where = \"region = 'eu'\"";
+    let mirror = Mirror::new(
+        Sink::Sqlite,
+        &format!("{PEOPLE}; {THREE_PEOPLE}"),
+        "table.t = { history = true, exclude_columns = ['ssn'], where = \"region = 'eu'\" }",
+    );
+    let project = mirror.project();
+    project.run();
+    mirror.migrate("DELETE FROM t WHERE id = 3");
+    project.set("table.t.where = \"region = 'eu' AND ssn IS NOT NULL\"");
+    assert_mentions(&project.exits(3, "run --until-caught-up"), &["every key that is not live"]);
+    project.set(condition);
+    project.exits(0, "resume t");
+    project.run();
+    assert_eq!([ids(&mirror, "public.t"), ids(&mirror, "public.t_history")], [vec![1], vec![1, 3]]);
+}
+
 fn a_changed_setting_or_key_scans_the_table_and_purges_it(sink: Sink) {
     let mirror = Mirror::new(
         sink,

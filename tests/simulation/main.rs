@@ -14,6 +14,11 @@ mod world;
 
 use std::{panic::catch_unwind, sync::Mutex};
 
+/// As in the binary. A fifth of the time went to the C library's.
+#[cfg(target_os = "linux")]
+#[global_allocator]
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
+
 fn simulate(seed: u64) -> Result<u64, String> {
     // With RUST_LOG, a seed that is replayed tells its story.
     tracing_subscriber::fmt()

@@ -28,6 +28,7 @@ use super::{
 };
 use crate::{
     model::{Advance, Changes, Counts, Digest, Fault, Key, Op, Origin, Stop, TableId, Time, Version},
+    normalize::Parsed,
     platform::cpu,
     sink::{Cuts, Outcome, STEP_LIMIT, commit_limit},
     state::{Merge, Slots},
@@ -78,8 +79,8 @@ struct Owed {
 
 /// What a commit leaves for the rest of the session.
 pub struct Aftermath {
-    /// Changes from the source to tables that are behind.
-    pub passed_over: Vec<Changes>,
+    /// Changes from the source to tables that are behind, and the misfits that may be among them.
+    pub passed_over: Parsed,
     pub has_seen_migration: bool,
 }
 
@@ -125,8 +126,10 @@ impl<'a> Commit<'a> {
         let has_seen_migration = self.confirm_columns().await?;
         self.note_misfits();
         retrying::write_all(&mut self).await?;
+        let misfits = std::mem::take(&mut self.batch.misfits);
         self.checkpoint().await?;
-        Ok(Aftermath { passed_over: self.passed_over, has_seen_migration })
+        let passed_over = Parsed { changes: self.passed_over, misfits, ..Parsed::default() };
+        Ok(Aftermath { passed_over, has_seen_migration })
     }
 
     /// A table may be opened in the middle of a commit, with deletes that a crash interrupted.

@@ -5,10 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail};
 
-use super::{
-    opening::{Occasion, Opened, held},
-    purging,
-};
+use super::opening::{Occasion, Opened, held};
 use crate::{
     model::{Changes, TableSchema},
     pipeline::{
@@ -43,9 +40,7 @@ impl HistoryOpener<'_> {
         let Context { sink, lease, writer, clock, .. } = context;
         let Some(history) = &table.history else { return Ok(None) };
         let mut terms = terms.for_a_history();
-        let fit = sink.check(history, &writer.mirror, &terms).await?;
-        let exists = fit.is_some();
-        purging::prepare(context, history, &fit.unwrap_or_default(), &terms).await?;
+        let exists = sink.check(history, &writer.mirror, &terms).await?.is_some();
         lease.change().note_history_target(&table.name, &history.target);
         let stored = lease.manifest().table(&table.name).history.clone().unwrap_or_default();
         if !exists && stored.newest.is_some() {

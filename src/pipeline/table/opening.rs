@@ -126,6 +126,7 @@ impl Opener {
         purging::note_protection(context, schema)?;
         if !schema.has_key() {
             context.lease.change().note_target(schema, true, false);
+            purging::prepare(context, schema, &Fit::default(), &terms).await?;
             return self.load(terms).await;
         }
         let fit = context.sink.check(schema, &context.writer.mirror, &terms).await?;

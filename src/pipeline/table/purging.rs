@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::opening::held;
 use crate::{
-    model::{Key, KeySeed, Stop, TableSchema, Version, versions_of},
+    model::{Judge, Key, KeySeed, Stop, TableSchema, Version, versions_of},
     normalize::passing,
     pipeline::context::Context,
     platform::{Pulse, cpu},
@@ -50,25 +50,32 @@ pub fn note_protection(context: &Context, table: &TableSchema) -> Result<()> {
     Ok(())
 }
 
-/// For the table or its history, before the sink reshapes that.
+/// Comes before the sink reshapes the table or its history, so that one `resume` does for both.
 pub async fn prepare(context: &Context, table: &TableSchema, fit: &Fit, terms: &Terms) -> Result<()> {
     let Context { lease, sink, writer, .. } = context;
     let mut losses: Vec<_> = objections(table, fit).collect();
+    let mut history_fit = Fit::default();
+    if let Some(history) = &table.history {
+        history_fit = sink.check(history, &writer.mirror, &terms.for_a_history()).await?.unwrap_or_default();
+        losses.extend(objections(history, &history_fit));
+    }
+    let more = Purge { rows: fit.removes_rows, versions: history_fit.removes_rows };
+    let purge = lease.manifest().table(&table.name).purge.unwrap_or_default().and(more);
+    let is_blind = table.privacy.filter.as_ref().is_some_and(|filter| !filter.can_judge_stored_rows);
+    if is_blind && [purge.rows, purge.versions].contains(&Some(Judge::Filter)) {
+        bail!(Stop::Usage(format!(
+            "{} has yet to lose the rows that `where` no longer admits; exclude or hash its columns only after that",
+            table.name
+        )));
+    }
     if !losses.iter().all(|loss| lease.manifest().table(&table.name).approves(loss)) {
-        // One `resume` then does for both.
-        if let Some(history) = &table.history {
-            let fit = sink.check(history, &writer.mirror, &terms.for_a_history()).await?;
-            losses.extend(objections(history, &fit.unwrap_or_default()));
-        }
         let reason = losses.join(". And ");
         lease.change().note_shown(&table.name, losses);
         lease.change().hold(&table.name, reason.clone());
         bail!(held(table, &reason));
     }
-    if fit.purges {
-        lease
-            .change()
-            .begin_purge(&table.name, Purge { removes_rows: fit.removes_rows, is_blind: fit.is_blind });
+    if fit.purges || history_fit.purges {
+        lease.change().begin_purge(&table.name, purge);
         lease.write().await?;
     }
     Ok(())
@@ -87,29 +94,24 @@ pub async fn plan(
 ) -> Result<Vec<(Key, Version)>> {
     let Some(purge) = context.lease.manifest().table(&table.name).purge else { return Ok(Vec::new()) };
     let purger = Purger { context, table, pulse };
-    if let Some(filter) = table.privacy.filter.as_ref().filter(|_| purge.removes_rows) {
-        if !filter.can_judge_stored_rows && !purge.is_blind {
-            bail!(Stop::Usage(format!(
-                "{} has yet to lose the rows that `where` no longer admits; exclude or hash its columns only after that",
-                table.name
-            )));
-        }
-        if purge.is_blind && context.lease.manifest().awaits_scan(&table.name) {
+    if table.privacy.filter.is_some() {
+        let needs_scan = [purge.rows, purge.versions].contains(&Some(Judge::Scan));
+        if needs_scan && context.lease.manifest().awaits_scan(&table.name) {
             bail!(Stop::Usage(format!(
                 "`where` of {} has changed, and only a scan can apply it; add a [database]",
                 table.name
             )));
         }
-        if !purge.is_blind && table.has_key() {
+        if purge.rows == Some(Judge::Filter) {
             let unwanted = purger.unwanted_rows().await?;
             if !unwanted.is_empty() {
                 return Ok(unwanted);
             }
         }
-        terms.fates = match &table.history {
+        terms.fates = match table.history.as_ref().zip(purge.versions) {
             None => None,
-            Some(history) if purge.is_blind => Some(purger.fates_by_the_table(history).await?),
-            Some(history) => Some(purger.fates_by_the_filter(history).await?),
+            Some((history, Judge::Filter)) => Some(purger.fates_by_the_filter(history).await?),
+            Some((history, Judge::Scan)) => Some(purger.fates_by_the_table(history).await?),
         };
     }
     terms.purges = true;

@@ -1,7 +1,7 @@
 //! What a change to `hash_columns`, the hash key or `where` calls for in a sink table that exists.
 
 use super::{Fitting, former_prefix};
-use crate::model::{Filter, Term};
+use crate::model::{Filter, Judge, Term};
 
 pub fn follow(fitting: &mut Fitting) -> Result<(), String> {
     let existing = fitting.existing;
@@ -125,8 +125,7 @@ fn follow_filter(fitting: &mut Fitting) -> Result<(), String> {
         }
         fit.discards.push(why.into());
         fit.purges = true;
-        fit.removes_rows = true;
-        fit.is_blind = is_blind;
+        fit.removes_rows = Some(if is_blind { Judge::Scan } else { Judge::Filter });
     }
     if widens && !terms.may_discard && !table.is_history() {
         fit.objections.push(

@@ -17,10 +17,8 @@ impl Change<'_> {
     }
 
     /// Comes before the sink table records the new settings, after which nothing else would show that this is owed.
-    pub fn begin_purge(mut self, name: &TableName, more: Purge) {
-        let purge = self.table(name).purge.get_or_insert_default();
-        purge.removes_rows |= more.removes_rows;
-        purge.is_blind |= more.is_blind;
+    pub fn begin_purge(mut self, name: &TableName, purge: Purge) {
+        self.table(name).purge = Some(purge);
     }
 
     /// `still_held` is what the sink could not remove.
