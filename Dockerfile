@@ -3,12 +3,15 @@ ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12:nonroot
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /build
-COPY Cargo.toml Cargo.lock README.md ./
+# The dependencies get a layer of their own, built against empty files for each target that Cargo.toml names.
+COPY Cargo.toml Cargo.lock ./
+RUN mkdir -p src tests/it tests/simulation tests/bench /scratch/tmp \
+    && touch src/lib.rs tests/it/main.rs tests/simulation/main.rs tests/bench/main.rs \
+    && cargo build --release --locked --lib
 COPY config config
 COPY src src
-# Cargo.toml names its test targets by path.
-COPY tests tests
-RUN cargo build --release --locked && mkdir -p /scratch/tmp
+# A copied file keeps its date, which would make the empty library look up to date.
+RUN touch src/lib.rs && cargo build --release --locked
 
 FROM ${RUNTIME_IMAGE}
 COPY --from=build /build/target/release/dsql-mirror /usr/local/bin/dsql-mirror

@@ -2,6 +2,7 @@
 
     readers.py rows CATALOG TABLE      rows as JSON lines, if PyIceberg and DuckDB agree on them
     readers.py facts CATALOG TABLE     the table's metadata and files, as one JSON object
+    readers.py lineage CATALOG TABLE   each row's id and v3 lineage, as DuckDB reads them
     readers.py history CATALOG TABLE   each snapshot's summary and rows, one a line
     readers.py ACTION CATALOG TABLE    rewrite, expire, tag, untag, roll_back, drop, append, forbid_gc or create
     readers.py sql STATEMENTS          DuckDB's result as JSON lines
@@ -21,6 +22,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import BaseModel
 from pyiceberg.avro.file import AvroFile
 from pyiceberg.catalog import Catalog, load_catalog
 from pyiceberg.io.pyarrow import PyArrowFileIO
@@ -78,11 +80,16 @@ def facts(table: Any) -> dict[str, Any]:
     manifests = snapshot.manifests(table.io)
     files = [entry.data_file for manifest in manifests for entry in manifest.fetch_manifest_entry(table.io)]
     return {
-        "metadata": json.loads(table.metadata.model_dump_json()),
+        # PyIceberg's own method refuses v3, though it reads it.
+        "metadata": json.loads(BaseModel.model_dump_json(table.metadata, by_alias=True, exclude_none=True)),
         "summary": snapshot.summary.additional_properties,
         "manifests": len(manifests),
         "data_files": sum(file.content == 0 for file in files),
         "delete_files": sum(file.content != 0 for file in files),
+        "files": [
+            {"path": file.file_path, "rows": file.record_count, "sort_order": file.sort_order_id}
+            for file in files
+        ],
     }
 
 
@@ -161,6 +168,9 @@ def main(action: str, *arguments: str) -> list[str]:
     catalog, name = load_catalog("default", **json.loads(arguments[0])), tuple(arguments[1].split(".", 1))
     if action == "rows":
         return rows(catalog.load_table(name))
+    if action == "lineage":
+        scan = f"iceberg_scan('{catalog.load_table(name).metadata_location}')"
+        return as_json(connect().sql(f"SELECT id, _row_id, _last_updated_sequence_number FROM {scan}"))
     if action == "facts":
         return [json.dumps(facts(catalog.load_table(name)))]
     if action == "history":

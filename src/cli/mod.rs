@@ -6,6 +6,7 @@ mod adopt;
 mod backfill;
 mod check;
 mod checkpoint;
+mod completions;
 mod dead_letters;
 mod demo;
 mod erase;
@@ -94,6 +95,8 @@ enum Verb {
     Lambda,
     /// Exit 0 if the local worker is alive; for images without a shell
     Healthcheck(healthcheck::Args),
+    /// Print a script with which a shell completes verbs and options
+    Completions(completions::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -147,6 +150,7 @@ async fn dispatch(Cli { verb, config }: Cli) -> Result<()> {
         Verb::State(verb) => state::run(verb, parts()?).await,
         Verb::DeadLetters(verb) => dead_letters::run(verb, parts()?).await,
         Verb::Checkpoint(verb) => checkpoint::run(verb, parts()?).await,
+        Verb::Completions(args) => completions::run(args),
         Verb::Lambda => lambda::run(file).await,
         Verb::Healthcheck(args) => healthcheck::run(args, parts()?).await,
     }

@@ -124,7 +124,14 @@ impl Parts {
     }
 
     pub async fn iceberg(&self, config: &IcebergConfig) -> Result<Iceberg> {
-        Iceberg::new(config, self.sink_aws.clone(), &self.config.limits, self.clock.clone()).await
+        Iceberg::new(
+            config,
+            self.sink_aws.clone(),
+            &self.config.limits,
+            self.clock.clone(),
+            self.board.clone(),
+        )
+        .await
     }
 
     pub async fn sink(&self) -> Result<Arc<dyn Sink>> {

@@ -23,7 +23,7 @@ use secrecy::SecretString;
 pub use section::nearest;
 
 use crate::{
-    model::{HashKey, Lookback, Start, Stop, TableName},
+    model::{Deletes, HashKey, Lookback, SortKey, Start, Stop, TableName},
     platform::objects::Location,
 };
 
@@ -78,6 +78,11 @@ impl Config {
     pub fn has_history(&self, name: &TableName) -> bool {
         let own = self.tables.get(name).and_then(|table| table.history);
         own.unwrap_or_else(|| self.filter.history.iter().any(|pattern| pattern.is_match(name.to_string())))
+    }
+
+    pub fn deletes_of(&self, name: &TableName) -> Deletes {
+        let SinkConfig::Iceberg(sink) = &self.sink else { return Deletes::default() };
+        self.tables.get(name).and_then(|table| table.deletes).unwrap_or(sink.deletes)
     }
 
     pub fn guards_columns(&self) -> bool {
@@ -167,6 +172,9 @@ impl TableFilter {
 pub struct TableConfig {
     pub target: Option<TableName>,
     pub partition_by: Vec<String>,
+    pub sort_by: Vec<SortKey>,
+    /// See [`Config::deletes_of`].
+    pub deletes: Option<Deletes>,
     pub include_columns: Option<Vec<String>>,
     pub exclude_columns: Option<Vec<String>>,
     pub hash_columns: Vec<String>,
@@ -232,6 +240,7 @@ impl SinkConfig {
 #[derive(Clone, Debug)]
 pub struct IcebergConfig {
     pub catalog: CatalogConfig,
+    pub deletes: Deletes,
     pub keep_snapshots: Duration,
     pub purge_deleted_after: Duration,
     /// A table of up to this many bytes is rewritten whole, in place of getting delete files.

@@ -16,7 +16,7 @@ use super::{
     section::{Section, duration},
 };
 use crate::{
-    model::{HashKey, Lookback, Overlap, Start, TableName},
+    model::{HashKey, Lookback, Overlap, SortKey, Start, TableName},
     platform::objects::Location,
 };
 
@@ -83,8 +83,14 @@ fn config(mut root: Section, folder: &Path) -> Config {
                 "cannot be used with commit.consistency = \"transaction\", which moves all tables together";
             root.problem(&key("interval"), why);
         }
-        if !table.partition_by.is_empty() && !matches!(config.sink, SinkConfig::Iceberg(_)) {
-            root.problem(&key("partition_by"), "applies only to an Iceberg sink");
+        for (setting, is_set) in [
+            ("partition_by", !table.partition_by.is_empty()),
+            ("sort_by", !table.sort_by.is_empty()),
+            ("deletes", table.deletes.is_some()),
+        ] {
+            if is_set && !matches!(config.sink, SinkConfig::Iceberg(_)) {
+                root.problem(&key(setting), "applies only to an Iceberg sink");
+            }
         }
         if table.history == Some(true) && is_firehose {
             root.problem(&key("history"), NO_HISTORY_IN_FIREHOSE);
@@ -189,6 +195,8 @@ fn table(section: &mut Section) -> TableConfig {
     let table = TableConfig {
         target: section.parsed("target", target),
         partition_by: section.list("partition_by").unwrap_or_default(),
+        sort_by: section.list("sort_by").iter().flatten().map(|text| SortKey::parse(text)).collect(),
+        deletes: section.parsed("deletes", str::parse),
         include_columns: section.list("include_columns"),
         exclude_columns: section.list("exclude_columns"),
         hash_columns: section.list("hash_columns").unwrap_or_default(),
@@ -256,6 +264,7 @@ fn sink(section: &mut Section, folder: &Path) -> SinkConfig {
         _ => {
             let config = IcebergConfig {
                 catalog: catalog::read(section, folder),
+                deletes: section.parsed("deletes", str::parse).unwrap_or_default(),
                 keep_snapshots: section.duration("keep_snapshots").unwrap_or(DAY / 24),
                 purge_deleted_after: section.duration("purge_deleted_after").unwrap_or(7 * DAY),
                 rewrite_below: section.parsed("rewrite_below", small_size).unwrap_or(512 << 10),

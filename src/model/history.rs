@@ -54,6 +54,7 @@ impl TableSchema {
             key: if has_key { self.key.clone() } else { vec![first_own, first_own + 1] },
             // A commit then writes one file, however late its changes are.
             partition_by: vec![format!("day({LOADED_AT_COLUMN})")],
+            sort_by: Vec::new(),
             lookback: None,
             history: None,
             ..self.clone()

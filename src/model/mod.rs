@@ -12,6 +12,7 @@ mod position;
 mod privacy;
 mod record;
 mod scalar;
+mod storage;
 mod table;
 mod time;
 
@@ -27,6 +28,7 @@ pub use position::{Advance, FilePosition, Position, Positions, SequenceNumber, S
 pub use privacy::{Hash, HashKey, Privacy, SourceType};
 pub use record::{DeadLetter, MAX_RECORD_BYTES, Offset, Record};
 pub use scalar::{Scalar, names_a_zone, parse_moment};
+pub use storage::{Deletes, SortKey};
 pub use table::{
     Column, Kind, Lookback, Overlap, RESCUED_COLUMN, TableId, TableName, TableSchema, VERSION_COLUMN,
 };

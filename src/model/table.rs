@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
 
-use super::{ColumnNumber, Identity, Key, KeySeed, Privacy, SourceType, TableKind};
+use super::{ColumnNumber, Deletes, Identity, Key, KeySeed, Privacy, SortKey, SourceType, TableKind};
 
 pub const VERSION_COLUMN: &str = "_cdc_ts_ns";
 pub const RESCUED_COLUMN: &str = "_cdc_rescued";
@@ -153,12 +153,21 @@ pub struct TableSchema {
     pub has_column_list: bool,
     pub privacy: Privacy,
     pub partition_by: Vec<String>,
+    /// Each names a column as the sink does.
+    pub sort_by: Vec<SortKey>,
+    pub deletes: Deletes,
     pub lookback: Option<Lookback>,
 }
 
 impl TableSchema {
     pub fn key_columns(&self) -> impl Iterator<Item = &Column> {
         self.key.iter().map(|&at| &self.columns[at])
+    }
+
+    /// The column that a setting means by this name.
+    pub fn column_called(&self, name: &str) -> Option<&Column> {
+        let found = self.columns.iter().find(|column| column.name == name);
+        found.or_else(|| self.columns.iter().find(|column| column.sink_name == name.to_lowercase()))
     }
 
     /// The names that migrations have taken from a column.

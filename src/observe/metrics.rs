@@ -27,6 +27,9 @@ pub struct Metrics {
     pub upstream_active: GaugeVec,
     pub verify_differences: GaugeVec,
     pub memory_limit: Gauge,
+    table_changes: IntCounterVec,
+    table_rows_written: IntCounterVec,
+    write_amplification: GaugeVec,
 }
 
 fn registry() -> Registry {
@@ -47,6 +50,8 @@ impl Metrics {
         let gauges = |name: &str, help: &str, label: &str| {
             add(&registry, GaugeVec::new(Opts::new(name, help), &[label]))
         };
+        let by_table =
+            |name: &str, help: &str| add(&registry, IntCounterVec::new(Opts::new(name, help), &["table"]));
         let commits =
             HistogramOpts::new("commit_duration_seconds", "Time from sealing a batch to its checkpoint.");
         let metrics = Self {
@@ -97,6 +102,16 @@ impl Metrics {
                 "table",
             ),
             memory_limit: gauge("memory_limit_bytes", "The setting limits.memory."),
+            table_changes: by_table("table_changes_total", "Changes committed to an Iceberg table."),
+            table_rows_written: by_table(
+                "table_rows_written_total",
+                "Rows written to an Iceberg table's data files, rewritten ones included.",
+            ),
+            write_amplification: gauges(
+                "table_write_amplification",
+                "Rows written for each change, since the worker started.",
+                "table",
+            ),
             registry: registry.clone(),
         };
         add(&registry, Ok(bill::REQUESTS.clone()));
@@ -109,6 +124,17 @@ impl Metrics {
             .by_outcome()
             .into_iter()
             .for_each(|(outcome, count)| self.records.with_label_values(&[outcome]).inc_by(count));
+    }
+
+    pub fn count_writes(&self, table: &str, changes: u64, rows: u64) {
+        let all_changes = self.table_changes.with_label_values(&[table]);
+        let all_rows = self.table_rows_written.with_label_values(&[table]);
+        all_changes.inc_by(changes);
+        all_rows.inc_by(rows);
+        if all_changes.get() > 0 {
+            let amplification = all_rows.get() as f64 / all_changes.get() as f64;
+            self.write_amplification.with_label_values(&[table]).set(amplification);
+        }
     }
 
     pub(super) fn render(&self, status: &Status) -> String {

@@ -6,7 +6,7 @@ use super::{Refusal, Tables, protection::protect, settings::Rules, types::classi
 use crate::{
     config::{CatalogConfig, Flavor, SinkConfig, TableConfig, nearest},
     model::{
-        Column, Kind, KnownColumn, Lineage, Overlap, Privacy, RESCUED_COLUMN, TableKind, TableName,
+        Column, Kind, KnownColumn, Lineage, Overlap, Privacy, RESCUED_COLUMN, SortKey, TableKind, TableName,
         TableSchema, VERSION_COLUMN,
     },
 };
@@ -101,8 +101,11 @@ pub fn map_table(name: &TableName, lineage: &Lineage, rules: &Rules) -> Result<T
         has_column_list: rules.hides_columns(),
         privacy: Privacy::default(),
         partition_by: settings.partition_by.clone(),
+        sort_by: Vec::new(),
+        deletes: rules.config.deletes_of(name),
         lookback: settings.lookback.clone(),
     };
+    table.sort_by = sort_keys(&table, &settings)?;
     protect(&mut table, lineage, rules, &settings)?;
     if settings.history == Some(true) {
         let beside = TableName::new(&table.target.schema, format!("{}_history", table.target.table));
@@ -116,6 +119,22 @@ pub fn map_table(name: &TableName, lineage: &Lineage, rules: &Rules) -> Result<T
         table.history = Some(Arc::new(history));
     }
     Ok(table)
+}
+
+fn sort_keys(table: &TableSchema, settings: &TableConfig) -> Result<Vec<SortKey>, String> {
+    let mut keys: Vec<SortKey> = Vec::new();
+    for key in &settings.sort_by {
+        let Some(column) = table.column_called(&key.column) else {
+            let known: Vec<_> = table.columns.iter().map(|column| column.name.clone()).collect();
+            let name = &key.column;
+            return Err(format!("sort_by: there is no mirrored column {name}{}", hint(name, &known)));
+        };
+        // A second mention of a column changes no order.
+        if keys.iter().all(|earlier| earlier.column != column.sink_name) {
+            keys.push(SortKey { column: column.sink_name.clone(), ..*key });
+        }
+    }
+    Ok(keys)
 }
 
 pub fn column_of(known: &KnownColumn, sink_name: String, settings: &TableConfig) -> Column {

@@ -64,6 +64,7 @@ impl<'c> Rules<'c> {
         own.guarded_names().any(|(_, listed)| listed == name)
             || own.renamed.iter().any(|(old, new)| old == name || new == name)
             || own.lookback.as_ref().is_some_and(|lookback| lookback.column == name)
+            || own.sort_by.iter().any(|key| key.column.eq_ignore_ascii_case(name))
             || own.partition_by.iter().any(|text| text[partition_column(text)].eq_ignore_ascii_case(name))
     }
 
@@ -95,6 +96,9 @@ impl<'c> Rules<'c> {
             let span = partition_column(text);
             present_name(&text[span.clone()], lineage).map(|name| text.replace_range(span, &name)).is_some()
         });
+        settings
+            .sort_by
+            .retain_mut(|key| present_name(&key.column, lineage).map(|name| key.column = name).is_some());
         settings.lookback = settings.lookback.take().and_then(|mut lookback| {
             lookback.column = present_name(&lookback.column, lineage)?;
             Some(lookback)

@@ -26,12 +26,12 @@ pub fn rate() {
     println!("  {:.0}% of the rate", 100.0 * without.seconds / with.seconds);
 }
 
-/// The same keys and the same lateness. More deletes also leave more tombstones, which every restart reads; the
-/// restarts without the history show how much that is.
+/// The same keys, lateness and deletes, since a restart reads the tombstones with or without a history.
 pub fn length() {
     let folders = [1, 10].map(|times| {
         let shape = Shape { changes: times * ORDERS.changes, ..ORDERS };
-        let (folder, _, records, usage) = staged(Workload::new(shape).late_by(ORDERS.changes / 5), ON);
+        let workload = Workload::new(shape).late_by(ORDERS.changes / 5).deleting_until(ORDERS.changes);
+        let (folder, _, records, usage) = staged(workload, ON);
         assert_each_change_once(&folder, shape.changes);
         report(&format!("a history of {} versions", shape.changes), records, vec![usage]);
         folder.start("run --until-caught-up", ON).finish();

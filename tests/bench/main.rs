@@ -6,6 +6,7 @@
 mod chunks;
 mod cloud;
 mod database;
+mod formats;
 mod history;
 #[expect(dead_code, reason = "shared with the integration tests")]
 #[path = "../it/support/http.rs"]
@@ -37,6 +38,9 @@ fn main() {
         ("history", history::rate),
         ("history-length", history::length),
         ("privacy", privacy),
+        ("deletes", formats::rates),
+        ("rewrite", formats::rewriting),
+        ("sorting", formats::sorting),
         ("postgres", database::sink),
         ("scan", database::scan),
         ("cloud", cloud::sizes),

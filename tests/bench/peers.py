@@ -5,6 +5,7 @@ duckdb, pyiceberg, spark   apply the stream as a user would without dsql-mirror.
 check                      the tally of the mirror's tables, as DuckDB reads them
 cloud                      the same from the catalog named in catalog.txt, as PyIceberg reads them
 scan, keys                 how fast DuckDB reads the mirror
+bytes                      how much of it DuckDB reads for all rows, for a customer and for a key
 """
 
 import importlib
@@ -116,6 +117,19 @@ def run_spark(files: list[Path], scratch: str) -> Result:
     return {"seconds": seconds, "tally": spark.sql(TALLY.format(f"lake.public.{LIVE}")).first()}
 
 
+def bytes_read(scan: str, condition: str) -> int:
+    """By the kernel's count, on a new connection with nothing cached."""
+
+    def so_far() -> int:
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    db = connect()
+    before = so_far()
+    [(rows, _)] = db.sql(f"SELECT count(*), bit_xor(hash(*COLUMNS(*))) FROM {scan} WHERE {condition}").fetchall()
+    assert rows > 0, condition
+    return so_far() - before
+
+
 def read_mirror(name: str, root: Path, scratch: str) -> Result:
     catalog = sqlite3.connect(root / "warehouse/catalog.db")
     listing = "SELECT metadata_location FROM iceberg_tables WHERE (table_name LIKE '%history') = ?"
@@ -127,6 +141,14 @@ def read_mirror(name: str, root: Path, scratch: str) -> Result:
         tallies = [db.sql(TALLY.format(scan)).fetchone() for scan in scans]
         compactions = Path(locations[0].removeprefix("file://")).read_text().count('"replace"')
         return {"tally": [sum(column) for column in zip(*tallies, strict=True)], "compactions": compactions}
+
+    if name == "bytes":
+        samples = db.sql(f"SELECT id, customer_id FROM {scans[0]} ORDER BY hash(id) LIMIT 9").fetchall()
+        return {
+            "all": bytes_read(scans[0], "true"),
+            "customer": statistics.mean(bytes_read(scans[0], f"customer_id = {it}") for _, it in samples),
+            "key": statistics.mean(bytes_read(scans[0], f"id = '{it}'") for it, _ in samples),
+        }
 
     def read(columns: str, source: str) -> float:
         return timed(lambda: db.sql(f"SELECT bit_xor(hash({columns})) FROM {source}").fetchall())

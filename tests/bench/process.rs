@@ -41,6 +41,11 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+/// User and system time, from a process's `stat`.
+fn cpu_seconds(stat: &str) -> f64 {
+    stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
+}
+
 impl Usage {
     /// The median times, and the highest memory.
     pub fn median(runs: Vec<Self>) -> Self {
@@ -60,9 +65,7 @@ impl Usage {
         while let (Ok(stat), Ok(status)) =
             (fs::read_to_string(format!("/proc/{id}/stat")), fs::read_to_string(format!("/proc/{id}/status")))
         {
-            let fields: Vec<_> = stat.split(' ').collect();
-            usage.cpu_seconds =
-                (fields[13].parse::<f64>().unwrap() + fields[14].parse::<f64>().unwrap()) / 100.0;
+            usage.cpu_seconds = cpu_seconds(&stat);
             let mib = |name: &str| {
                 status
                     .split(name)
@@ -73,7 +76,7 @@ impl Usage {
             };
             (usage.resident_mib, usage.anonymous_mib) =
                 (usage.resident_mib.max(mib("VmHWM:")), usage.anonymous_mib.max(mib("RssAnon:")));
-            if fields[2] == "Z" {
+            if stat.split(' ').nth(2) == Some("Z") {
                 break;
             }
             sleep(Duration::from_millis(10));
@@ -217,10 +220,18 @@ impl Worker {
         }
     }
 
-    pub fn seconds_until_ready(self) -> f64 {
+    pub fn cpu_seconds(&self) -> f64 {
+        cpu_seconds(&fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap())
+    }
+
+    pub fn await_ready(&self) {
         while self.get("/readyz").0 != 200 {
             sleep(Duration::from_millis(10));
         }
+    }
+
+    pub fn seconds_until_ready(self) -> f64 {
+        self.await_ready();
         self.began.elapsed().as_secs_f64()
     }
 

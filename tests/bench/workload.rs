@@ -44,6 +44,10 @@ pub struct Workload {
     shape: Shape,
     /// By how many places a record may be late. Without it, a fifth of the stream.
     lateness: Option<usize>,
+    /// Keys before this one do not change any more.
+    first_changing: usize,
+    /// No key is deleted after so many changes.
+    deletes_until: usize,
     rng: SmallRng,
     made: usize,
     /// Each key's last change, while it is live.
@@ -68,6 +72,8 @@ impl Workload {
         Self {
             shape,
             lateness: None,
+            first_changing: 0,
+            deletes_until: usize::MAX,
             rng: SmallRng::seed_from_u64(1),
             made: 0,
             live: vec![ABSENT; shape.keys],
@@ -77,6 +83,14 @@ impl Workload {
 
     pub fn late_by(self, places: usize) -> Self {
         Self { lateness: Some(places), ..self }
+    }
+
+    pub fn deleting_until(self, changes: usize) -> Self {
+        Self { deletes_until: changes, ..self }
+    }
+
+    pub fn change_only_the_last(&mut self, keys: usize) {
+        self.first_changing = self.shape.keys - keys;
     }
 
     pub fn schema(&self) -> String {
@@ -104,11 +118,14 @@ impl Workload {
     }
 
     fn make(&mut self) {
-        let key =
-            if self.made < self.shape.keys { self.made } else { self.rng.random_range(0..self.shape.keys) };
+        let key = if self.made < self.shape.keys {
+            self.made
+        } else {
+            self.rng.random_range(self.first_changing..self.shape.keys)
+        };
         let op = match self.live[key] {
             ABSENT => 'c',
-            _ if self.rng.random_bool(0.1) => 'd',
+            _ if self.rng.random_bool(0.1) && self.made < self.deletes_until => 'd',
             _ => 'u',
         };
         let (change, far) = (

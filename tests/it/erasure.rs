@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::support::{
-    Project, assert_mentions, eventually,
+    Project, VECTORS, assert_mentions, eventually,
     histories::Subject,
     on_each,
     records::{change, chunked},
@@ -17,6 +17,7 @@ on_each!(
     [
         sqlite: Subject::iceberg,
         java: |schema| Subject(in_java_catalog(Project::new(schema, ""), None), None),
+        vectors: |schema| Subject(Project::new(schema, VECTORS), None),
         postgres: Subject::postgres
     ],
     [a_deleted_rows_past_goes_for_good_and_a_live_one_is_refused]

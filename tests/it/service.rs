@@ -216,3 +216,12 @@ fn every_metric_that_is_named_exists_and_is_documented() {
         assert_eq!(names(&read(&path)).difference(&documented).next(), None, "{path}");
     }
 }
+
+#[test]
+fn bash_completes_a_verb() {
+    let project = Project::new(SCHEMA, "");
+    project.write("completions", project.exits(0, "completions bash"));
+    let script = r#"source ./completions; COMP_WORDS=(dsql-mirror ver); COMP_CWORD=1
+        $(complete -p dsql-mirror | grep -o '_dsql[^ ]*') dsql-mirror ver dsql-mirror; echo "${COMPREPLY[@]}""#;
+    assert_eq!(project.program("bash").args(["-c", script]).output().unwrap().stdout, b"verify\n");
+}

@@ -5,7 +5,7 @@ use std::{thread::sleep, time::Duration};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 use crate::support::{
-    Project, SCHEMA, assert_mentions, eventually,
+    Project, REWRITE, SCHEMA, VECTORS, assert_mentions, eventually,
     histories::Subject,
     on_each,
     records::{History, TWO_TABLES, change, delete, upsert, versions},
@@ -17,6 +17,9 @@ on_each!(
         sqlite: Subject::iceberg,
         java: |schema| Subject(in_java_catalog(Project::new(schema, ""), None), None),
         delete_files: |schema| Subject(Project::new(schema, "sink.rewrite_below = 0"), None),
+        vectors: |schema| Subject(Project::new(schema, VECTORS), None),
+        java_vectors: |schema| Subject(in_java_catalog(Project::new(schema, VECTORS), None), None),
+        rewrite: |schema| Subject(Project::new(schema, REWRITE), None),
         s3tables: |schema| Subject(in_rest_catalog(Project::new(schema, ""), "s3tables", None), None),
         postgres: Subject::postgres
     ],

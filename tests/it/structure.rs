@@ -1,6 +1,6 @@
-//! Imports run one way between the folders of `src`.
+//! Imports run one way between the folders of `src`, and no dependency is built twice.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path, process::Command};
 
 /// Each may import only those before it.
 const FOLDERS: [&str; 14] = [
@@ -65,4 +65,17 @@ fn no_folder_imports_a_later_one() {
         wrong.extend(later.map(|later| format!("{folder} imports {later}")));
     }
     assert_eq!(wrong, [] as [String; 0]);
+}
+
+#[test]
+fn the_tests_build_each_dependency_as_the_binary_does() {
+    let crates = |edges: &str| {
+        let mut tree = Command::new(env!("CARGO"));
+        tree.args(["tree", "--frozen", "--prefix=none", "--format={p} {f}", "--edges", edges]);
+        let text = String::from_utf8(tree.output().unwrap().stdout).unwrap();
+        BTreeSet::from_iter(text.lines().map(|line| line.trim_end_matches(" (*)").to_owned()))
+    };
+    let (of_binary, of_tests) = (crates("normal,build"), crates("normal,build,dev"));
+    assert!(of_binary.len() > 100);
+    assert_eq!(Vec::from_iter(of_binary.difference(&of_tests)), [] as [&String; 0]);
 }

@@ -3,6 +3,7 @@
 
 mod firehose;
 mod policy;
+mod readers;
 mod settings;
 
 use std::{
@@ -51,6 +52,9 @@ pub struct Args {
     /// The s3:// prefix for new tables, for glue
     #[arg(long)]
     location: Option<String>,
+    /// An engine that will read the Iceberg tables. Name each, and the delete format will suit them all
+    #[arg(long = "reader", value_name = "ENGINE", value_delimiter = ',', ignore_case = true)]
+    readers: Vec<readers::Reader>,
     /// The REST catalog or the PostgreSQL sink
     #[arg(long, value_name = "URL")]
     sink_url: Option<String>,
@@ -68,6 +72,10 @@ pub async fn run(args: Args, file: Option<&Path>) -> Result<()> {
     let text = (!file.exists()).then(|| settings::render(&args));
     let exists = Stop::Usage(format!("{} exists; edit it, or remove it first", file.display()));
     ensure!(text.is_some() || args == Args::default(), exists);
+    ensure!(
+        args.readers.is_empty() || settings::sink_kind(&args) == "iceberg",
+        Stop::Usage("--reader applies only to an Iceberg sink".into())
+    );
     let config = text.as_ref().map_or_else(|| Config::load(Some(&file)), |text| Config::parse(text, &folder));
     let parts = Parts::new(config.context("`dsql-mirror init --help` lists the options")?)?;
 

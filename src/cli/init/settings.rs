@@ -1,6 +1,15 @@
 //! The commented configuration that `init` writes.
 
-use super::Args;
+use super::{Args, readers};
+
+pub fn sink_kind(args: &Args) -> &str {
+    let implied = match (&args.sink_stream, &args.sink_url) {
+        (Some(_), _) => "firehose",
+        (_, Some(url)) if url.starts_with("postgres") => "postgres",
+        _ => "iceberg",
+    };
+    args.sink.as_deref().unwrap_or(implied)
+}
 
 pub fn render(args: &Args) -> String {
     let line = |key: &str, value: Option<&str>| {
@@ -29,13 +38,9 @@ pub fn render(args: &Args) -> String {
             line("url", Some(url))
         ),
     };
-    let implied = match (&args.sink_stream, &args.sink_url) {
-        (Some(_), _) => "firehose",
-        (_, Some(url)) if url.starts_with("postgres") => "postgres",
-        _ => "iceberg",
-    };
-    let kind = args.sink.as_deref().unwrap_or(implied);
+    let kind = sink_kind(args);
     let catalog = args.catalog.as_deref().or((kind == "iceberg").then_some("sqlite"));
+    let deletes = (!args.readers.is_empty()).then(|| readers::deletes_for(&args.readers));
     let sink = [
         line("kind", Some(kind)),
         line("catalog", catalog),
@@ -44,6 +49,7 @@ pub fn render(args: &Args) -> String {
         line("url", args.sink_url.as_deref()),
         line("stream", args.sink_stream.as_deref()),
         line("mode", args.mode.as_deref()),
+        deletes.map(|it| format!("deletes = \"{it}\"   # {}\n", readers::remark(it))).unwrap_or_default(),
     ];
     format!(
         "# dsql-mirror. Any key can be overridden, as DSQL_MIRROR__SECTION__KEY.\n\n[source]\n{source}\n{schema_and_database}\n\

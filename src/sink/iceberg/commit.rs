@@ -1,19 +1,17 @@
-//! Applies one merge to its table: a data file for each partition, and delete files for the rows that it replaces.
-
-use std::collections::BTreeMap;
+//! Applies one merge to its table: data files for its rows, and the removal of those that it replaces.
 
 use anyhow::Result;
 use iceberg::spec::Operation;
-use roaring::RoaringBitmap;
 use tokio::time::Instant;
 
 use super::{
     carrying::{Allowance, Carrying},
     catalog::NEWEST,
     inventory::FileId,
+    removal::Positions,
     snapshot::Draft,
     table::{Failure, Table},
-    write,
+    write::{self, WRITER_BYTES},
 };
 use crate::{
     model::{Changes, Version},
@@ -23,8 +21,13 @@ use crate::{
 
 /// Snapshot summary: the table holds whole transactions up to this commit time.
 pub const CUT: &str = "dsql-mirror.cut-ts-ns";
-/// What the encoders of even an empty file take.
-const WRITER_BYTES: usize = 256 << 10;
+
+/// What the files of a commit mean for it, and for the index.
+struct Prepared {
+    operation: Operation,
+    slots: Slots,
+    unindexed: Vec<FileId>,
+}
 
 impl Table {
     pub async fn commit(
@@ -36,6 +39,9 @@ impl Table {
     ) -> Outcome {
         if !merge.changes_rows() {
             return Outcome::Applied(Slots::Each(Vec::new()));
+        }
+        if let Some(moves) = self.take_moves(writer) {
+            return Outcome::Moved(moves);
         }
         let outcome = match self.try_commit(merge, writer, cut, allowance).await {
             Err(Failure::Overtaken(error)) => {
@@ -69,10 +75,11 @@ impl Table {
             return Ok(Outcome::Moved(moves));
         }
         let mut draft = self.draft(writer);
-        let (operation, slots) = match self.write_files(&mut draft, merge, writer, allowance).await {
-            Ok(written) => written,
-            Err(error) => return Err(self.discard(&draft, error).await),
-        };
+        let Prepared { operation, slots, unindexed } =
+            match self.write_files(&mut draft, merge, writer, allowance).await {
+                Ok(prepared) => prepared,
+                Err(error) => return Err(self.discard(&draft, error).await),
+            };
         // After a crash the table may be at a later cut than the checkpoint knows of.
         let cut = cut.and(cut.max(self.notes.get(CUT).and_then(|nanos| nanos.parse().ok()).map(Version)));
         let notes = [(NEWEST, Some(merge.newest)), (CUT, cut)].into_iter();
@@ -83,6 +90,8 @@ impl Table {
         let published = self.publish(draft, operation, self.builder(), &expired).await;
         self.note_expiry(&expired, published.is_ok());
         published.inspect_err(|_| self.notes = former)?;
+        self.unindexed = unindexed;
+        self.count_writes(merge.winners.len() as u64, 0);
         self.upkeep.trim_schedule.note_commit(merge, self.context.clock.now());
         Ok(Outcome::Applied(slots))
     }
@@ -93,7 +102,7 @@ impl Table {
         merge: &Merge,
         writer: &Writer,
         allowance: &Allowance,
-    ) -> Result<(Operation, Slots)> {
+    ) -> Result<Prepared> {
         let mut deleted = replaced_rows(merge);
         let carrying = Carrying::choose(self, &deleted, allowance);
         let context = self.context.clone();
@@ -102,12 +111,7 @@ impl Table {
             merge.changes.iter().map(Changes::bytes).sum::<usize>().min(context.row_group_bytes / 2);
         let _turn = context.writing.enter(new_bytes + carrying.bytes() + WRITER_BYTES).await;
         let carried = carrying.read(self).await;
-        let operation =
-            match (merge.upserts().next().is_none() && carried.rows.is_empty(), deleted.is_empty()) {
-                (true, _) => Operation::Delete,
-                (_, true) => Operation::Append,
-                _ => Operation::Overwrite,
-            };
+        let deletes = !deleted.is_empty();
         for id in &carried.files {
             deleted.remove(id);
             draft.inventory.data.remove(id);
@@ -115,26 +119,38 @@ impl Table {
 
         let (to, spec) =
             (self.destination(draft.names.clone()), self.loaded.metadata.default_partition_spec());
-        let upserted = merge.upserted_rows().map(|rows| self.layout.widen(&rows));
+        let upserted = merge.upserted_rows().map(|rows| match carried.rows.is_empty() {
+            true => self.layout.without_lineage(self.layout.widen(&rows)?),
+            false => self.layout.widen(&rows),
+        });
         let rows = carried.rows.clone().into_iter().map(Ok).chain(upserted);
-        let (written, changed) = futures::join!(
-            write::data_files(&to, spec, rows),
-            draft.deleting(deleted, draft.now.timestamp())
+        let (written, removal) = futures::join!(
+            write::partitioned(&to, spec, rows),
+            self.removal(draft, deleted, draft.now.timestamp())
         );
         let written = written?;
-        draft.replace(changed?);
-        let mut slots = vec![Slot::default(); written.iter().map(|file| file.rows.len()).sum()];
-        for write::Written { file, rows } in written {
-            let id = draft.add(file, spec.spec_id());
-            (0..).zip(rows).for_each(|(position, row)| slots[row as usize] = id.slot(position));
+        let unindexed = removal?.apply(draft);
+        let mut slots = vec![Slot::default(); written.iter().map(|partition| partition.rows.len()).sum()];
+        for write::Written { files, rows } in written {
+            let mut rows = rows.into_iter();
+            for file in files {
+                let positions = 0..file.record_count() as u32;
+                let id = draft.add(file, spec.spec_id());
+                positions.zip(&mut rows).for_each(|(position, row)| slots[row as usize] = id.slot(position));
+            }
         }
+        let operation = match (slots.is_empty() && unindexed.is_empty(), deletes) {
+            (true, _) => Operation::Delete,
+            (false, false) => Operation::Append,
+            (false, true) => Operation::Overwrite,
+        };
         let mut slots = slots.into_iter();
         let moved = carried.into_moved(&self.layout, &mut slots, writer.seed).await?;
-        Ok((operation, Slots::EachAndMoved(slots.collect(), moved)))
+        Ok(Prepared { operation, slots: Slots::EachAndMoved(slots.collect(), moved), unindexed })
     }
 }
 
-fn replaced_rows(merge: &Merge) -> BTreeMap<FileId, RoaringBitmap> {
+fn replaced_rows(merge: &Merge) -> Positions {
     let replaced =
         merge.winners.iter().filter_map(|winner| winner.replaces).chain(merge.doubles.iter().copied());
     let mut slots: Vec<_> = replaced.map(|entry| entry.slot.0).collect();

@@ -1,52 +1,30 @@
 //! Rewrites files beside the commits. Rows that are deleted meanwhile are deleted again in the
 //! new file when it is committed, so a rewrite never loses to a steady writer.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::collections::HashMap;
 
-use anyhow::{Result, ensure};
-use futures::{StreamExt, TryStreamExt, stream};
-use iceberg::spec::{DataFile, Literal, Operation, PrimitiveLiteral};
+use anyhow::Result;
+use iceberg::spec::{Literal, Operation, PrimitiveLiteral};
 use roaring::RoaringBitmap;
 
 use super::{
     catalog::BEGAN_AT,
-    deletes,
-    inventory::{Data, FileId},
+    inventory::{Data, Inventory},
     policy::{self, Candidate, Growth},
-    read,
+    removal::Positions,
+    rewriting::{Inputs, Rewritten},
     table::{Failure, Table},
-    write::{self, Destination, Partition},
+    write::Partition,
 };
-use crate::{model::DAY_MICROS, sink::Writer, state::Moves};
+use crate::{
+    model::{DAY_MICROS, Deletes},
+    sink::Writer,
+    state::Moves,
+};
 
 /// Commits wait while the index follows the rows that were moved, so few move at once.
 const MAX_ROWS: u64 = 2 << 20;
 const MAX_OUTPUTS: usize = 512;
-
-/// Files of one partition, as they were when they were chosen.
-pub struct Inputs {
-    partition: Partition,
-    files: Vec<(FileId, Arc<Data>)>,
-}
-
-impl Inputs {
-    pub fn bytes(&self) -> u64 {
-        self.files.iter().map(|(_, data)| data.entry.file.file_size_in_bytes()).sum()
-    }
-
-    fn rows(&self) -> u64 {
-        self.files.iter().map(|(_, data)| data.live_rows()).sum()
-    }
-}
-
-pub struct Rewritten {
-    inputs: Inputs,
-    /// None if the inputs had no live row.
-    file: Option<DataFile>,
-}
 
 impl Table {
     pub fn plan_compaction(&self, is_behind: bool) -> Vec<Inputs> {
@@ -66,10 +44,10 @@ impl Table {
                 bytes: file.file_size_in_bytes(),
                 rows: file.record_count(),
                 live_rows: data.live_rows(),
-                is_overdue: data
-                    .deletes
-                    .iter()
-                    .any(|(entry, _)| deletes::since(&entry.file) <= overdue_before),
+                is_overdue: data.deletes.iter().any(|deletion| deletion.since <= overdue_before),
+                needs_sorting: self.layout.order.is_some()
+                    && !self.is_sorted(data)
+                    && policy::is_worth_sorting(file.file_size_in_bytes(), config.rewrite_below as u64),
             });
         }
         let (mut jobs, mut rows) = (Vec::new(), 0);
@@ -80,9 +58,9 @@ impl Table {
                 [Some(Literal::Primitive(PrimitiveLiteral::Int(day)))] if *day < today => Growth::Ended,
                 _ => Growth::Appending,
             };
-            // In the order of their rows, so that the row groups of a history keep narrow bounds.
-            candidates.sort_by_key(|file| self.inventory.data[&file.id].entry.sequence);
-            let chosen = policy::to_compact(&candidates, growth, is_behind, MAX_ROWS);
+            candidates.sort_by_key(|file| self.recency(&self.inventory.data[&file.id]));
+            let keeps_files_small = self.schema.deletes == Deletes::Rewrite;
+            let chosen = policy::to_compact(&candidates, growth, keeps_files_small, is_behind, MAX_ROWS);
             let files = chosen.iter().map(|file| (file.id, self.inventory.data[&file.id].clone())).collect();
             let inputs = Inputs { partition: Partition { spec_id, values: values.clone() }, files };
             let fits = rows + inputs.rows() <= MAX_ROWS || jobs.is_empty();
@@ -92,6 +70,19 @@ impl Table {
             }
         }
         jobs
+    }
+
+    /// Files are joined in this order, so that rows of one age stay together: the row groups of a history keep
+    /// narrow bounds, and changes to recent rows touch few files.
+    pub fn recency(&self, data: &Data) -> i64 {
+        match data.entry.file.upper_bounds().get(&self.layout.recency_id()).map(|bound| bound.literal()) {
+            Some(PrimitiveLiteral::Long(newest)) => *newest,
+            _ => 0,
+        }
+    }
+
+    pub fn is_sorted(&self, data: &Data) -> bool {
+        self.layout.order.as_ref().is_some_and(|order| data.entry.file.sort_order_id() == Some(order.id))
     }
 
     /// `began` is when the rewriting did, in seconds, and `sequence` what its files are named for.
@@ -104,28 +95,16 @@ impl Table {
     ) -> Result<Option<Moves>, Failure> {
         let mut draft = self.draft(writer);
         draft.remarks.insert(BEGAN_AT.into(), sequence.to_string());
-        let (mut dead, mut added) = (BTreeMap::new(), Vec::new());
-        for Rewritten { inputs, file } in outputs {
-            let (mut gone, mut first) = (RoaringBitmap::new(), 0);
-            for (input, then) in &inputs.files {
-                let end = first + then.live_rows() as u32;
-                match draft.inventory.data.remove(input) {
-                    // Our own commits have deleted its every row.
-                    None => _ = gone.insert_range(first..end),
-                    Some(now) => {
-                        let since = &now.deleted - &then.deleted;
-                        gone.extend(since.iter().map(|row| first + (row - then.deleted.rank(row) as u32)));
-                    }
-                }
-                first = end;
+        let (mut dead, mut added) = (Positions::new(), Vec::new());
+        for output in outputs {
+            let gone = output.positions_of(take_out(&output.inputs, &mut draft.inventory));
+            for (file, gone) in output.files.into_iter().zip(gone) {
+                let id = draft.add(file, output.inputs.partition.spec_id);
+                added.push(id);
+                dead.extend((!gone.is_empty()).then_some((id, gone)));
             }
-            let Some(file) = file else { continue };
-            let id = draft.add(file, inputs.partition.spec_id);
-            added.push(id);
-            dead.extend((!gone.is_empty()).then_some((id, gone)));
         }
-        let changed = draft.deleting(dead, began).await?;
-        draft.replace(changed);
+        added.extend(self.removal(&draft, dead, began).await?.apply(&mut draft));
         match self.publish(draft, Operation::Replace, self.builder(), &[]).await {
             Ok(()) => {}
             Err(Failure::Overtaken(_)) => return self.refresh(writer).await,
@@ -133,23 +112,26 @@ impl Table {
             // outputs for garbage.
             Err(failure) => return Err(Failure::Stale(failure.into_error())),
         }
-        if self.schema.is_history() {
-            return Ok(None);
-        }
-        // Reading the keys back costs less than the memory to keep them would.
-        let moved = added.into_iter().filter_map(|id| Some((id, self.inventory.data.get(&id)?.clone())));
-        Ok(Some(Moves { rows: self.keys_of(moved.collect(), writer.seed, 2), vacated: None }))
+        self.unindexed = added;
+        Ok(self.take_moves(writer))
     }
 }
 
-pub async fn rewrite(to: &Destination, inputs: Inputs) -> Result<Rewritten> {
-    let groups =
-        read::live_rows(to.files.clone(), inputs.files.clone(), to.layout.all.clone(), |live| Ok(live.rows));
-    let batches = groups.try_buffered(2).map_ok(|group| stream::iter(group).map(Ok)).try_flatten();
-    let file = write::data_file(to, &inputs.partition, batches).await?;
-    ensure!(
-        file.as_ref().map_or(0, DataFile::record_count) == inputs.rows(),
-        "a data file does not hold as many rows as its manifest says"
-    );
-    Ok(Rewritten { inputs, file })
+/// Returns which of the inputs' live rows, counted over all of them, have been deleted or moved since.
+fn take_out(inputs: &Inputs, inventory: &mut Inventory) -> RoaringBitmap {
+    let mut gone = RoaringBitmap::new();
+    let mut first = 0;
+    for (input, then) in &inputs.files {
+        let end = first + then.live_rows() as u32;
+        match inventory.data.remove(input) {
+            // Our own commits have deleted or moved its every row.
+            None => _ = gone.insert_range(first..end),
+            Some(now) => {
+                let since = &now.deleted - &then.deleted;
+                gone.extend(since.iter().map(|row| first + (row - then.deleted.rank(row) as u32)));
+            }
+        }
+        first = end;
+    }
+    gone
 }

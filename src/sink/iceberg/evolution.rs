@@ -1,4 +1,4 @@
-//! The commit that makes an existing table ours, and gives it the columns and partitioning that are wanted.
+//! The commit that makes an existing table ours, and gives it the columns, partitioning and order that are wanted.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -8,10 +8,11 @@ use iceberg::spec::{FormatVersion, NestedField, Schema, TableMetadata, TableMeta
 use super::{
     catalog::Loaded,
     layout::{OWNER, can_identify, iceberg_type, own_columns},
+    order, row_lineage,
     spec::{numbered, spec},
 };
 use crate::{
-    model::{Stop, TableSchema},
+    model::{Deletes, Stop, TableSchema},
     sink::{
         Fit, Terms,
         fit::{Dialect, Existing, Provenance, Reshaping},
@@ -78,8 +79,11 @@ pub fn evolve(
         ));
     }
 
+    check_format(table, metadata, &schema)?;
+
     let mut builder = metadata.clone().into_builder(loaded.location.clone());
     let wanted = spec(table, &schema)?;
+    let order = order::wanted(table, &schema)?;
     let current = metadata.current_schema();
     if schema.as_struct() != current.as_struct() {
         let clash = |error| {
@@ -96,6 +100,11 @@ pub fn evolve(
     let is_same = wanted.fields().iter().map(|field| (field.source_id, field.transform)).eq(now);
     if !table.partition_by.is_empty() && !is_same {
         builder = builder.add_default_partition_spec(numbered(&wanted, metadata)?)?;
+    }
+    // So does its order.
+    if !order.is_unsorted() && order.fields != metadata.default_sort_order().fields {
+        let last_added = TableMetadataBuilder::LAST_ADDED.into();
+        builder = builder.add_sort_order(order)?.set_default_sort_order(last_added)?;
     }
     let key = key.iter().map(i32::to_string).collect::<Vec<_>>().join(",");
     let properties = [
@@ -114,6 +123,38 @@ pub fn evolve(
         hashed: plan.rewrites.then(|| plan.hashed.iter().map(|&(from, into)| (id(from), into)).collect()),
         fit: plan.fit,
     })
+}
+
+pub fn needs_upgrade(table: &TableSchema, metadata: &TableMetadata) -> bool {
+    table.deletes == Deletes::Vector && metadata.format_version() == FormatVersion::V2
+}
+
+fn check_format(table: &TableSchema, metadata: &TableMetadata, next: &Schema) -> Result<()> {
+    match (metadata.format_version(), table.deletes) {
+        (FormatVersion::V1, _) => bail!(refusal(table, "is not an Iceberg v2 or v3 table")),
+        (FormatVersion::V2, Deletes::Position | Deletes::Rewrite) => return Ok(()),
+        (FormatVersion::V3, Deletes::Position) => {
+            let why = format!(
+                "is Iceberg v3, which takes no position deletes and cannot go back to v2. \
+                 To go on with it, set deletes = \"vector\" or \"rewrite\" under [table.{:?}]",
+                table.name.to_string()
+            );
+            bail!(refusal(table, &why))
+        }
+        _ => {}
+    }
+    for field in next.as_struct().fields() {
+        let name = &field.name;
+        if row_lineage::COLUMNS.iter().any(|(_, reserved)| reserved == name) {
+            let why = "a name that Iceberg v3 keeps for itself; `renamed` gives it another";
+            bail!(refusal(table, &format!("would have a column {name}, {why}")));
+        }
+        // A compaction would store nulls in its place.
+        if field.initial_default.is_some() {
+            bail!(refusal(table, &format!("has been given a column with a default value, {name}")));
+        }
+    }
+    Ok(())
 }
 
 /// The next schema, and its key's field ids.
@@ -194,7 +235,6 @@ fn existing(table: &TableSchema, metadata: &TableMetadata, has_rows: bool) -> Re
             table.target
         )));
     }
-    ensure!(metadata.format_version() == FormatVersion::V2, refusal(table, "is not an Iceberg v2 table"));
     let fields = schema.as_struct().fields();
     ensure!(
         fields.iter().all(|field| field.field_type.is_primitive()),

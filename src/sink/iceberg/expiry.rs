@@ -133,7 +133,7 @@ pub async fn sweep(
     // A row stays in its file while a delete file names it, or a snapshot from before its delete is kept.
     let named_since = reached.iter().filter_map(|name| deletes::since_by_name(name)).min();
     let has_others_deletes =
-        current.data.values().flat_map(|data| &data.deletes).any(|(it, _)| deletes::since(&it.file) == 0);
+        current.data.values().flat_map(|data| &data.deletes).any(|it| it.since == deletes::UNDATED);
     let kept_since =
         [named_since.map(|seconds| seconds * 1000), history.first_superseded_ms].into_iter().flatten().min();
     let purged = Purged {

@@ -1,15 +1,12 @@
 //! What only a history table needs: its highest values, and the removal of versions that it is not to keep.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 use futures::TryStreamExt;
 use iceberg::spec::{DataFile, Operation, PrimitiveLiteral};
-use roaring::RoaringBitmap;
 
 use super::{
-    inventory::FileId,
     read,
+    removal::Positions,
     select::Search,
     table::{Failure, Table},
 };
@@ -18,8 +15,6 @@ use crate::{
     sink::{Selection, Versions, Writer},
     state::Newest,
 };
-
-pub type Positions = BTreeMap<FileId, RoaringBitmap>;
 
 impl Table {
     /// Of a column of integers or timestamps. Only a file that has no bounds is read.
@@ -93,9 +88,9 @@ impl Table {
             return Ok(());
         }
         let mut draft = self.draft(writer);
-        let changed = draft.deleting(superseded, draft.now.timestamp()).await?;
-        draft.replace(changed);
-        match self.publish(draft, Operation::Delete, self.builder(), &[]).await {
+        let moved = self.removal(&draft, superseded, draft.now.timestamp()).await?.apply(&mut draft);
+        let operation = if moved.is_empty() { Operation::Delete } else { Operation::Overwrite };
+        match self.publish(draft, operation, self.builder(), &[]).await {
             Err(Failure::Overtaken(_)) => self.refresh(writer).await.map(drop),
             Err(Failure::InDoubt(error)) => Err(Failure::Stale(error)),
             outcome => outcome,

@@ -12,7 +12,12 @@ use iceberg::spec::{
 };
 use roaring::RoaringBitmap;
 
-use super::{deletes, files::Files};
+use super::{
+    deletes::{self, Deletion},
+    files::Files,
+    row_lineage,
+    write::Partition,
+};
 use crate::{model::Stop, platform::cpu, state::Slot};
 
 pub const READS_AT_ONCE: usize = 16;
@@ -40,6 +45,17 @@ pub struct Entry {
     pub file_sequence: i64,
 }
 
+impl Entry {
+    pub fn is_delete(&self) -> bool {
+        self.file.content_type() != DataContentType::Data
+    }
+
+    /// Many vectors share a file, so its location alone does not tell them apart.
+    pub fn identity(&self) -> (&str, Option<i64>) {
+        (self.file.file_path(), self.file.content_offset())
+    }
+}
+
 pub struct Manifest {
     pub file: ManifestFile,
     pub entries: Vec<Arc<Entry>>,
@@ -49,8 +65,7 @@ pub struct Manifest {
 pub struct Data {
     pub entry: Arc<Entry>,
     pub deleted: RoaringBitmap,
-    /// Each delete file that names this one, with the rows that it deletes here.
-    pub deletes: Vec<(Arc<Entry>, Arc<RoaringBitmap>)>,
+    pub deletes: Vec<Deletion>,
 }
 
 impl Data {
@@ -60,6 +75,10 @@ impl Data {
 
     pub fn path(&self) -> &str {
         self.entry.file.file_path()
+    }
+
+    pub fn partition(&self) -> Partition {
+        Partition { spec_id: self.entry.spec_id, values: self.entry.file.partition().clone() }
     }
 
     pub fn live_rows(&self) -> u64 {
@@ -101,7 +120,8 @@ impl Inventory {
             .collect();
         let manifests: Vec<_> =
             stream::iter(reads).buffered(READS_AT_ONCE).map_ok(Arc::new).try_collect().await?;
-        let (mut data, mut deletes) = (BTreeMap::new(), Vec::new());
+        let mut data = BTreeMap::new();
+        let mut delete_files: BTreeMap<&str, Vec<_>> = BTreeMap::new();
         for entry in manifests.iter().flat_map(|manifest| &manifest.entries) {
             let (file, path) = (&entry.file, entry.file.file_path());
             match (file.content_type(), file.file_format()) {
@@ -109,8 +129,8 @@ impl Inventory {
                 (DataContentType::Data, DataFileFormat::Parquet) if file.record_count() < u32::MAX.into() => {
                     data.insert(path, Data::new(entry.clone()));
                 }
-                (DataContentType::PositionDeletes, DataFileFormat::Parquet) => {
-                    deletes.push(async move { anyhow::Ok((entry, deletes::read(files, file).await?)) });
+                (DataContentType::PositionDeletes, DataFileFormat::Parquet | DataFileFormat::Puffin) => {
+                    delete_files.entry(path).or_default().push(entry.clone());
                 }
                 _ => bail!(Stop::Attention(format!(
                     "another engine added {path}, which is not Parquet data or position deletes. \
@@ -118,23 +138,20 @@ impl Inventory {
                 ))),
             }
         }
-        let mut deletes = stream::iter(deletes).buffered(READS_AT_ONCE);
-        while let Some((entry, by_file)) = deletes.try_next().await? {
-            for (path, rows) in by_file {
-                let Some(data) =
-                    data.get_mut(path.as_str()).filter(|data| data.entry.sequence <= entry.sequence)
-                else {
-                    continue;
-                };
+        let reads: Vec<_> = delete_files.into_values().map(|entries| deletes::read(files, entries)).collect();
+        let mut reads = stream::iter(reads).buffered(READS_AT_ONCE);
+        while let Some(deletions) = reads.try_next().await? {
+            for (path, deletion) in deletions {
+                let applies = |data: &&mut Data| data.entry.sequence <= deletion.entry.sequence;
+                let Some(data) = data.get_mut(path.as_str()).filter(applies) else { continue };
                 ensure!(
-                    rows.max().map(u64::from) < Some(data.entry.file.record_count()),
+                    deletion.rows.max().map(u64::from) < Some(data.entry.file.record_count()),
                     "{path} has deletes past its end"
                 );
-                data.deleted |= &rows;
-                data.deletes.push((entry.clone(), Arc::new(rows)));
+                data.deleted |= &*deletion.rows;
+                data.deletes.push(deletion);
             }
         }
-        drop(deletes);
         let known: HashMap<_, _> = previous.data.iter().map(|(id, data)| (data.path(), *id)).collect();
         let mut inventory = Self { next_id: previous.next_id, ..Self::default() };
         for (path, data) in data {
@@ -189,5 +206,7 @@ pub async fn manifest(files: &Files, file: ManifestFile) -> Result<Manifest> {
             file_sequence: entry.file_sequence_number.unwrap_or(file.sequence_number),
             file: entry.data_file,
         });
-    Ok(Manifest { entries: entries.map(Arc::new).collect(), file })
+    let mut manifest = Manifest { entries: entries.map(Arc::new).collect(), file };
+    row_lineage::inherit(&mut manifest)?;
+    Ok(manifest)
 }

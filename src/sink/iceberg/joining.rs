@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use arrow_array::{BooleanArray, RecordBatch};
+use arrow_array::BooleanArray;
 use arrow_schema::Schema;
 use arrow_select::zip::zip;
 
@@ -22,7 +22,8 @@ pub async fn rewrite(
     merged: &[(i32, i32)],
     mut beat: impl FnMut() -> Result<()>,
 ) -> Result<()> {
-    let all = to.layout.all.clone();
+    let layout = to.layout.clone();
+    let all = layout.all.clone();
     let mut ids = all.ids.clone();
     let mut fields = all.arrow.fields().to_vec();
     let mut places = Vec::new();
@@ -41,7 +42,7 @@ pub async fn rewrite(
             columns[into] = zip(&has_value, &columns[into], &columns[from])?;
         }
         columns.truncate(all.ids.len());
-        Ok(RecordBatch::try_new(all.arrow.clone(), columns)?)
+        layout.as_updated(columns)
     };
     for (id, data) in draft.inventory.data.clone() {
         draft.rewrite(to, id, data, wanted.clone(), join.clone()).await?;

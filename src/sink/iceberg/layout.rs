@@ -3,26 +3,31 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use arrow_array::{RecordBatch, new_null_array};
+use arrow_array::{ArrayRef, RecordBatch, new_null_array};
 use arrow_schema::SchemaRef;
 use iceberg::{
     arrow::{arrow_type_to_type, schema_to_arrow_schema},
-    spec::{NestedField, PartitionSpec, PrimitiveType, Schema, Type},
+    spec::{FormatVersion, NestedField, PartitionSpec, PrimitiveType, Schema, TableMetadata, Type},
 };
 
 use super::{
     catalog::NewTable,
+    order::Order,
     read::{self, Wanted},
+    row_lineage,
     spec::spec,
 };
-use crate::model::{Column, Kind, RESCUED_COLUMN, TableSchema, VERSION_COLUMN};
+use crate::model::{Column, Deletes, Kind, RESCUED_COLUMN, TableSchema, VERSION_COLUMN};
 
 pub const OWNER: &str = "dsql-mirror.owner";
 
 /// How a table's rows go into, and come out of, its data files.
 pub struct Layout {
     pub schema: Arc<Schema>,
-    /// Every field of the table, also those that the source no longer has.
+    pub format: FormatVersion,
+    /// Set if compaction is to sort.
+    pub order: Option<Order>,
+    /// Every field of the table, also those that the source no longer has. In v3, its rows' lineage follows.
     pub all: Wanted,
     /// The key columns in key order, then the version.
     pub key: Wanted,
@@ -33,15 +38,23 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(table: &TableSchema, schema: &Arc<Schema>) -> Result<Self> {
+    pub fn new(table: &TableSchema, metadata: &TableMetadata) -> Result<Self> {
+        let (schema, format) = (metadata.current_schema(), metadata.format_version());
         let ours = Self::readable(table, schema);
-        let ids: Vec<_> = schema.as_struct().fields().iter().map(|field| field.id).collect();
+        let mut ids: Vec<_> = schema.as_struct().fields().iter().map(|field| field.id).collect();
+        let mut fields = schema_to_arrow_schema(schema)?.fields().to_vec();
+        if format == FormatVersion::V3 {
+            ids.extend(row_lineage::COLUMNS.map(|(id, _)| id));
+            fields.extend(row_lineage::fields().map(Arc::new));
+        }
         let key: Vec<_> = table.key.iter().copied().chain([table.version_at()]).collect();
         Ok(Self {
             schema: schema.clone(),
+            format,
+            order: Order::of(table, metadata),
             load_time: table.is_history().then(|| ours.ids[table.loaded_at()]),
             sources: ids.iter().map(|id| ours.ids.iter().position(|ours| ours == id)).collect(),
-            all: Wanted::new(ids, Arc::new(schema_to_arrow_schema(schema)?)),
+            all: Wanted::new(ids, Arc::new(arrow_schema::Schema::new(fields))),
             key: Wanted::new(
                 key.iter().map(|&at| ours.ids[at]).collect(),
                 read::with_text_views(&ours.arrow.project(&key)?),
@@ -71,6 +84,15 @@ impl Layout {
         &self.all.arrow
     }
 
+    pub fn is_in_key(&self, id: i32) -> bool {
+        self.key.ids[..self.key.ids.len() - 1].contains(&id)
+    }
+
+    /// The field that tells how recently a row came: its version, or in a history its load time.
+    pub fn recency_id(&self) -> i32 {
+        self.load_time.unwrap_or(self.key.ids[self.key.ids.len() - 1])
+    }
+
     pub fn partitions_by_load_time(&self, spec: &PartitionSpec) -> bool {
         spec.fields().iter().all(|field| Some(field.source_id) == self.load_time)
     }
@@ -90,6 +112,19 @@ impl Layout {
     pub fn narrow(&self, rows: &RecordBatch, layout: SchemaRef) -> Result<RecordBatch> {
         let columns = (0..layout.fields().len()).map(|at| rows.column(self.field_of(at)).clone()).collect();
         Ok(RecordBatch::try_new(layout, columns)?)
+    }
+
+    /// For a file of only new rows, which have no lineage to store.
+    pub fn without_lineage(&self, rows: RecordBatch) -> Result<RecordBatch> {
+        Ok(rows.project(&Vec::from_iter(0..self.schema.as_struct().fields().len()))?)
+    }
+
+    /// A batch for a data file, of rows whose values the next commit changes.
+    pub fn as_updated(&self, mut columns: Vec<ArrayRef>) -> Result<RecordBatch> {
+        if let Some(last_updated) = columns.last_mut().filter(|_| self.format == FormatVersion::V3) {
+            *last_updated = new_null_array(last_updated.data_type(), last_updated.len());
+        }
+        Ok(RecordBatch::try_new(self.arrow().clone(), columns)?)
     }
 
     /// From a batch of changes to a batch for a data file.
@@ -128,15 +163,19 @@ fn new_schema(table: &TableSchema) -> Result<Schema> {
 
 pub fn new_table(table: &TableSchema, mirror: &str) -> Result<NewTable> {
     let schema = new_schema(table)?;
+    let format = if table.deletes == Deletes::Vector { FormatVersion::V3 } else { FormatVersion::V2 };
     let properties = [
         (OWNER, mirror),
-        ("write.delete.mode", "merge-on-read"),
+        (
+            "write.delete.mode",
+            if table.deletes == Deletes::Rewrite { "copy-on-write" } else { "merge-on-read" },
+        ),
         ("write.parquet.compression-codec", "zstd"),
         ("write.metadata.previous-versions-max", "10"),
         ("write.metadata.delete-after-commit.enabled", "true"),
     ];
     let properties = properties.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
-    Ok(NewTable { spec: spec(table, &schema)?, schema, properties })
+    Ok(NewTable { spec: spec(table, &schema)?, schema, format, properties })
 }
 
 pub fn check_partitioning(table: &TableSchema) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Apache Iceberg v2 tables, changed by position deletes so that a commit costs what its batch does.
+//! Apache Iceberg tables. The index knows where each row is, so none is searched for to replace it.
 
 #![allow(clippy::disallowed_methods, reason = "an adapter: it names files and snapshots, and signs requests")]
 
@@ -17,21 +17,27 @@ mod joining;
 mod layout;
 mod losses;
 mod opening;
+mod order;
 mod partition;
 mod policy;
 mod purging;
 mod read;
 mod rehearsal;
+mod removal;
+mod rewriting;
+mod row_lineage;
 mod select;
 mod snapshot;
+mod sorting;
 mod spec;
 mod statistics;
+mod summary;
 mod table;
 mod upkeep;
 mod warehouse;
 mod write;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
 use anyhow::{Context as _, Result, anyhow};
 use arrow_array::RecordBatch;
@@ -40,6 +46,7 @@ use carrying::Allowance;
 use catalog::{Catalog, Loaded};
 use files::Files;
 use futures::{StreamExt, TryStreamExt, stream};
+use iceberg::spec::FormatVersion;
 use inventory::Inventory;
 use select::Search;
 use table::Table;
@@ -51,7 +58,8 @@ use super::{
 };
 use crate::{
     config::{CatalogConfig, IcebergConfig, Limits},
-    model::{Clock, TableId, TableName, TableSchema, Time, Version},
+    model::{Clock, Deletes, TableId, TableName, TableSchema, Time, Version},
+    observe::Board,
     platform::{Gate, aws::Aws},
     state::{Budget, Found, Merge},
 };
@@ -75,6 +83,8 @@ struct Context {
     catalog: Box<dyn Catalog>,
     aws: Aws,
     clock: Clock,
+    board: Arc<Board>,
+    spill_folder: PathBuf,
     /// S3 Tables expires snapshots and removes files itself, and lets nobody else list or delete.
     is_s3_tables: bool,
     row_group_bytes: usize,
@@ -82,6 +92,8 @@ struct Context {
     carried_bytes: usize,
     /// Memory for the data files that commits are writing.
     writing: Gate,
+    /// The same, for those that they write again without some rows.
+    rewriting: Gate,
     background: Gate,
     /// In snapshots, for the tables that upkeep is expiring some of.
     expiring: Gate,
@@ -97,16 +109,25 @@ impl Context {
 }
 
 impl Iceberg {
-    pub async fn new(config: &IcebergConfig, aws: Aws, limits: &Limits, clock: Clock) -> Result<Self> {
+    pub async fn new(
+        config: &IcebergConfig,
+        aws: Aws,
+        limits: &Limits,
+        clock: Clock,
+        board: Arc<Board>,
+    ) -> Result<Self> {
         let context = Context {
             catalog: catalog::open(&config.catalog, &aws).await?,
             is_s3_tables: config.catalog.is_s3_tables(),
             config: config.clone(),
             aws,
             clock,
+            board,
+            spill_folder: limits.spill_folder.clone(),
             row_group_bytes: limits.row_group_bytes(),
             carried_bytes: limits.batch_bytes() * 2 / 3,
             writing: Gate::new(3 * limits.row_group_bytes()),
+            rewriting: Gate::new(2 * limits.row_group_bytes()),
             expiring: Gate::new(upkeep::SNAPSHOTS_AT_ONCE),
             trimming: Budget::new(limits.row_group_bytes(), limits.spill_folder.clone()),
             background: Gate::new(upkeep::BACKGROUND_PLACES),
@@ -127,7 +148,13 @@ impl Iceberg {
             Err(error) => return Outcome::Stale(error),
         };
         let Ok(outcome) = timeout_at(deadline, table.commit(merge, writer, cut, allowance)).await else {
-            return Outcome::Stale(anyhow!("the commit to {} took too long", table.name));
+            let advice = match table.schema.deletes {
+                Deletes::Rewrite => {
+                    "; it may be too large for deletes = \"rewrite\", if its changes are scattered"
+                }
+                Deletes::Position | Deletes::Vector => "",
+            };
+            return Outcome::Stale(anyhow!("the commit to {} took too long{advice}", table.name));
         };
         self.tables.put(merge.table.id, table);
         outcome
@@ -164,6 +191,14 @@ impl Sink for Iceberg {
                 "{} has gc.enabled=false, so its snapshots and old files stay, and deleted rows with them",
                 table.target
             );
+        }
+        if evolution::needs_upgrade(table, &loaded.metadata) {
+            tracing::warn!(
+                "deletes = \"vector\" upgrades {} to Iceberg v3, which cannot be undone and Athena cannot read",
+                table.target
+            );
+        } else if table.deletes == Deletes::Rewrite && loaded.metadata.format_version() == FormatVersion::V3 {
+            tracing::warn!("{} stays Iceberg v3 without its vectors, so Athena cannot read it", table.target);
         }
         Ok(Some(Fit { rows, ..evolution.fit }))
     }

@@ -2,9 +2,9 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use futures::TryStreamExt;
-use iceberg::spec::{Operation, Snapshot};
+use iceberg::spec::{FormatVersion, Operation, Snapshot};
 use tokio::time::Instant;
 
 use super::{
@@ -22,7 +22,7 @@ use super::{
     upkeep::Upkeep,
 };
 use crate::{
-    model::{TableSchema, Time, Version},
+    model::{Stop, TableSchema, Time, Version},
     sink::{Claimed, Terms, Writer},
     state::Found,
 };
@@ -39,7 +39,7 @@ impl Table {
         let files = Files::of(&loaded, &context.aws).await?;
         let inventory =
             Inventory::load(&files, &loaded.metadata, &Inventory::default(), &terms.without).await?;
-        let layout = Arc::new(Layout::new(schema, loaded.metadata.current_schema())?);
+        let layout = Arc::new(Layout::new(schema, &loaded.metadata)?);
         let mut table = Self {
             context,
             name: schema.target.clone(),
@@ -51,6 +51,7 @@ impl Table {
             files,
             layout,
             inventory,
+            unindexed: Vec::new(),
             upkeep: Upkeep::default(),
             decoded_row_bytes: 0,
         };
@@ -70,9 +71,14 @@ impl Table {
             table.upkeep.purged = Some(Purged { until: writer.clock.now(), is_all_of: None });
         }
         let has_rows = !table.inventory.data.is_empty();
+        if evolution::needs_upgrade(schema, &table.loaded.metadata) {
+            // It cannot be undone, so it is not done to a table that would then be refused.
+            evolution::evolve(schema, &table.loaded, &writer.mirror, terms, has_rows)?;
+            table.upgrade(writer).await?;
+        }
         let Evolution { builder, merged, hashed, fit } =
             evolution::evolve(schema, &table.loaded, &writer.mirror, terms, has_rows)?;
-        table.layout = Arc::new(Layout::new(schema, builder.clone().build()?.metadata.current_schema())?);
+        table.layout = Arc::new(Layout::new(schema, &builder.clone().build()?.metadata)?);
 
         let mut draft = table.draft(writer);
         let mut beat = || found(Found::Rows(Vec::new()));
@@ -93,8 +99,9 @@ impl Table {
         let mut claimed = Claimed::default();
         if !terms.erased.is_empty() {
             claimed.erased_versions =
-                table.rewrite_without(&mut draft, &terms.erased, writer.seed, beat).await?;
+                table.rewrite_without(&mut draft, &terms.erased, writer.seed, &mut beat).await?;
         }
+        let has_converted = table.convert_deletes(&mut draft, beat).await?;
         if !schema.is_history() {
             found(Found::Count(draft.inventory.live_rows() as usize))?;
             let all = draft.inventory.data.clone().into_iter().collect();
@@ -106,18 +113,22 @@ impl Table {
 
         // The claim: a new snapshot, on which no earlier writer's commit was planned. It comes last, so that
         // an attempt that fails leaves none, and it succeeds only on the snapshot that was read.
-        let keeps_files = terms.without.is_empty()
+        let keeps_rows = terms.without.is_empty()
             && !fit.empties
             && merged.is_empty()
             && hashed.is_none()
             && !terms.drops_the_past();
-        let operation = if keeps_files { Operation::Append } else { Operation::Overwrite };
+        let operation = match (keeps_rows, has_converted) {
+            (true, false) => Operation::Append,
+            (true, true) => Operation::Replace,
+            (false, _) => Operation::Overwrite,
+        };
         draft.now = table.context.clock.now();
         if let Err(error) = writer.lease.confirm().await {
             return Err(table.discard(&draft, error).await.into_error());
         }
         table.publish(draft, operation, builder, &[]).await.map_err(Failure::into_error)?;
-        table.layout = Arc::new(Layout::new(schema, table.loaded.metadata.current_schema())?);
+        table.layout = Arc::new(Layout::new(schema, &table.loaded.metadata)?);
         if terms.drops_the_past() {
             claimed.still_held = table.drop_the_past(writer).await?;
         }
@@ -128,6 +139,26 @@ impl Table {
                 table.highest(schema.loaded_at()).await?.and_then(Time::from_timestamp_micros);
         }
         Ok((table, claimed))
+    }
+
+    /// In a commit of its own, so that no vector goes into a table which the catalog has left at v2.
+    async fn upgrade(&mut self, writer: &Writer) -> Result<()> {
+        writer.lease.confirm().await?;
+        let next = self.builder().upgrade_format_version(FormatVersion::V3)?.build()?;
+        let loaded = self.context.catalog.swap(&self.name, &self.loaded, next, &[]).await;
+        let loaded = loaded.context("cannot upgrade it to Iceberg v3, which deletes = \"vector\" needs")?;
+        ensure!(
+            loaded.metadata.format_version() == FormatVersion::V3,
+            Stop::Usage(format!(
+                "the catalog has kept {} at Iceberg v2, so it cannot have deletes = \"vector\"",
+                self.name
+            ))
+        );
+        let (now, known) = (&loaded.metadata, &self.loaded.metadata);
+        ensure!(now.current_snapshot_id() == known.current_snapshot_id(), "the table moved");
+        tracing::info!(table = %self.name, "upgraded to Iceberg v3");
+        self.loaded = loaded;
+        Ok(())
     }
 }
 

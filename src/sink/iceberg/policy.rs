@@ -14,6 +14,19 @@ const FULL_HISTORY_BYTES: u64 = 8 << 20;
 const OUTPUT_BYTES: u64 = 256 << 20;
 const MAX_INPUTS: usize = 256;
 const MAX_CARRIED_FILES: usize = 16;
+/// With `deletes = "rewrite"`, a file ends at either. Smaller ones would cost readers more than they save commits.
+pub const SMALL_FILE_ROWS: u64 = 128 << 10;
+pub const SMALL_FILE_BYTES: u64 = 8 << 20;
+
+pub fn fits_a_small_file(rows: u64, bytes: u64) -> bool {
+    rows <= SMALL_FILE_ROWS && bytes <= SMALL_FILE_BYTES
+}
+
+/// Whether sorting a file is worth a rewrite of its own. A smaller one is sorted when it is merged, or is
+/// about to be carried into a commit's unsorted file.
+pub fn is_worth_sorting(bytes: u64, small_table_bytes: u64) -> bool {
+    bytes > TINY_BYTES.max(small_table_bytes)
+}
 
 /// How many of a data file's delete files, largest first, stay as they are when `new` more of
 /// its rows are deleted. The rest are folded into the new one.
@@ -59,6 +72,7 @@ pub struct Candidate<Id> {
     pub live_rows: u64,
     /// It holds a deleted row that must leave the files now.
     pub is_overdue: bool,
+    pub needs_sorting: bool,
 }
 
 impl<Id> Candidate<Id> {
@@ -77,23 +91,30 @@ pub enum Growth {
     Ended,
 }
 
-/// Which of one partition's files to rewrite as one. While the mirror is behind, rows are
+/// Which of one partition's files to rewrite together. While the mirror is behind, rows are
 /// likely to be replaced again soon, and catching up matters more than readers' speed.
 pub fn to_compact<Id: Copy>(
     files: &[Candidate<Id>],
     growth: Growth,
+    keeps_files_small: bool,
     is_behind: bool,
     max_rows: u64,
 ) -> Vec<Candidate<Id>> {
     let tolerated_percent = if is_behind { 90 } else { 20 };
     let is_worn = |file: &Candidate<Id>| {
         let deleted = file.rows - file.live_rows;
-        file.is_overdue || (deleted * 100 > file.rows * tolerated_percent && file.bytes > TINY_BYTES)
+        file.is_overdue
+            || (file.needs_sorting && !is_behind)
+            || (deleted * 100 > file.rows * tolerated_percent && file.bytes > TINY_BYTES)
     };
     let (mut chosen, sound): (Vec<_>, Vec<_>) = files.iter().copied().partition(is_worn);
     let mut tiers: BTreeMap<u32, Vec<_>> = BTreeMap::new();
     let full = if growth == Growth::Changing { FULL_BYTES } else { FULL_HISTORY_BYTES };
-    for file in sound.into_iter().filter(|file| file.live_bytes() < full && file.live_rows * 2 <= max_rows) {
+    let can_grow = |file: &Candidate<Id>| match keeps_files_small {
+        true => fits_a_small_file(file.live_rows * 2, file.live_bytes() * 2),
+        false => file.live_bytes() < full && file.live_rows * 2 <= max_rows,
+    };
+    for file in sound.into_iter().filter(can_grow) {
         let tier = (file.live_bytes() * FAN_IN / TINY_BYTES).max(1).ilog(FAN_IN);
         tiers.entry(if growth == Growth::Ended { 0 } else { tier }).or_default().push(file);
     }
@@ -123,11 +144,12 @@ mod tests {
             rows: bytes / 100,
             live_rows: bytes / 100 * live_percent / 100,
             is_overdue: false,
+            needs_sorting: false,
         }
     }
 
     fn ids(files: &[Candidate<u32>], is_behind: bool) -> Vec<u32> {
-        to_compact(files, Growth::Changing, is_behind, 1 << 20).iter().map(|file| file.id).collect()
+        to_compact(files, Growth::Changing, false, is_behind, 1 << 20).iter().map(|file| file.id).collect()
     }
 
     #[test]

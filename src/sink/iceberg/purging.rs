@@ -51,7 +51,7 @@ impl Table {
             let (hashes, rescued) = hash_stored(&schema, &clear, &columns[rescued_at]);
             columns[rescued_at] = rescued;
             places.iter().zip(hashes).for_each(|(&at, hashes)| columns[layout.field_of(at)] = hashes);
-            Ok(RecordBatch::try_new(layout.arrow().clone(), columns)?)
+            layout.as_updated(columns)
         };
         let to = self.destination(draft.names.clone());
         for (id, data) in draft.inventory.data.clone() {

@@ -26,6 +26,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     files::Files,
     inventory::{Data, FileId, READS_AT_ONCE},
+    row_lineage,
     select::Demands,
 };
 use crate::platform::cpu;
@@ -178,12 +179,13 @@ impl Group {
                 }
                 first_row += keep.len() as u32;
                 let columns = wanted.ids.iter().zip(wanted.arrow.fields()).map(|(id, field)| {
-                    let Some(at) = stored.iter().position(|stored| stored == id) else {
-                        return Ok(new_null_array(field.data_type(), positions.len()));
+                    let column = match stored.iter().position(|stored| stored == id) {
+                        Some(at) => arrow_cast::cast(batch.column(at), field.data_type())?,
+                        None => new_null_array(field.data_type(), positions.len()),
                     };
-                    arrow_cast::cast(batch.column(at), field.data_type())
+                    Ok(row_lineage::fill(*id, column, &data.entry, &positions))
                 });
-                let rows = RecordBatch::try_new(wanted.arrow.clone(), columns.collect::<Result<_, _>>()?)?;
+                let rows = RecordBatch::try_new(wanted.arrow.clone(), columns.collect::<Result<_>>()?)?;
                 each(Live { file, positions, rows })
             });
             live.collect::<Result<_>>().with_context(|| format!("cannot read {}", data.path()))

@@ -1,4 +1,4 @@
-//! Builds the next snapshot: its delete files, manifests, manifest list and summary.
+//! Builds the next snapshot: its manifests and manifest list.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -16,20 +16,19 @@ use futures::{
 use iceberg::{
     io::FileIO,
     spec::{
-        DataContentType, DataFile, DataFileBuilder, ManifestContentType, ManifestListWriter,
-        ManifestWriterBuilder, Operation, Schema, Snapshot, Summary, TableMetadata,
-        UNASSIGNED_SEQUENCE_NUMBER,
+        DataFile, DataFileBuilder, FormatVersion, ManifestContentType, ManifestListWriter,
+        ManifestWriterBuilder, Operation, Schema, Snapshot, TableMetadata, UNASSIGNED_SEQUENCE_NUMBER,
     },
 };
-use roaring::RoaringBitmap;
 
 use super::{
-    deletes,
     files::{Files, Names},
     inventory::{Data, Entry, FileId, Inventory, Manifest},
     policy,
     read::{self, Live, Wanted},
-    write::{self, Destination, Partition},
+    row_lineage,
+    summary::summary,
+    write::{self, Destination, Style},
 };
 use crate::{model::Time, platform::cpu};
 
@@ -76,7 +75,7 @@ impl Draft {
         }
     }
 
-    fn entry(&self, file: DataFile, spec_id: i32) -> Arc<Entry> {
+    pub fn entry(&self, file: DataFile, spec_id: i32) -> Arc<Entry> {
         let sequence = self.base.next_sequence_number();
         Arc::new(Entry { file, spec_id, snapshot_id: self.id, sequence, file_sequence: sequence })
     }
@@ -94,62 +93,15 @@ impl Draft {
         wanted: Wanted,
         each: impl Fn(Live) -> Result<RecordBatch> + Clone + Send + Sync + 'static,
     ) -> Result<()> {
-        let partition =
-            Partition { spec_id: data.entry.spec_id, values: data.entry.file.partition().clone() };
+        let partition = data.partition();
         let groups = read::live_rows(to.files.clone(), vec![(id, data)], wanted, each);
         let batches = groups.try_buffered(2).map_ok(|group| stream::iter(group).map(Ok)).try_flatten();
-        let file = write::data_file(to, &partition, batches).await?;
+        let files = write::data_files(to, &partition, Style::default(), batches).await?;
         self.inventory.data.remove(&id);
-        if let Some(file) = file {
+        for file in files {
             self.add(file, partition.spec_id);
         }
         Ok(())
-    }
-
-    /// Writes the delete files for these rows, and returns each data file as it will be. One with
-    /// no row left needs no delete file, and is to be dropped.
-    pub async fn deleting(
-        &self,
-        rows: BTreeMap<FileId, RoaringBitmap>,
-        since: i64,
-    ) -> Result<Vec<(FileId, Data)>> {
-        let writes: Vec<_> = rows.into_iter().map(|(id, rows)| self.deleting_from(id, rows, since)).collect();
-        stream::iter(writes).buffer_unordered(8).try_collect().await
-    }
-
-    async fn deleting_from(
-        &self,
-        id: FileId,
-        mut rows: RoaringBitmap,
-        mut since: i64,
-    ) -> Result<(FileId, Data)> {
-        let mut data =
-            Data::clone(self.inventory.data.get(&id).context("the index names a file that the table lacks")?);
-        data.deleted |= &rows;
-        if data.live_rows() > 0 {
-            data.deletes.sort_by_key(|(_, rows)| std::cmp::Reverse(rows.len()));
-            let sizes: Vec<_> = data.deletes.iter().map(|(_, rows)| rows.len()).collect();
-            for (entry, folded) in data.deletes.split_off(policy::delete_files_to_keep(&sizes, rows.len())) {
-                rows |= &*folded;
-                since = since.min(deletes::since(&entry.file));
-            }
-            let partition =
-                Partition { spec_id: data.entry.spec_id, values: data.entry.file.partition().clone() };
-            let rows = Arc::new(rows);
-            let file = deletes::write(&self.files, &self.names, data.path(), &partition, rows.clone(), since)
-                .await?;
-            data.deletes.push((self.entry(file, partition.spec_id), rows));
-        }
-        Ok((id, data))
-    }
-
-    pub fn replace(&mut self, changed: Vec<(FileId, Data)>) {
-        for (id, data) in changed {
-            match data.live_rows() {
-                0 => self.inventory.data.remove(&id),
-                _ => self.inventory.data.insert(id, Arc::new(data)),
-            };
-        }
     }
 
     /// Writes the manifests that list the inventory as it now is.
@@ -164,12 +116,12 @@ impl Draft {
             .inventory
             .data
             .values()
-            .flat_map(|data| data.deletes.iter().map(|(entry, _)| entry).chain([&data.entry]));
-        let live: HashMap<&str, &Arc<Entry>> = entries.map(|entry| (entry.file.file_path(), entry)).collect();
-        let is_live = |entry: &Arc<Entry>| live.contains_key(entry.file.file_path());
+            .flat_map(|data| data.deletes.iter().map(|deletion| &deletion.entry).chain([&data.entry]));
+        let live: HashMap<_, &Arc<Entry>> = entries.map(|entry| (entry.identity(), entry)).collect();
+        let is_live = |entry: &Arc<Entry>| live.contains_key(&entry.identity());
         let mut groups: BTreeMap<(bool, i32), Group> = BTreeMap::new();
         for entry in live.values().filter(|entry| entry.snapshot_id == self.id) {
-            groups.entry((is_delete(entry), entry.spec_id)).or_default().added.push(Arc::clone(entry));
+            groups.entry((entry.is_delete(), entry.spec_id)).or_default().added.push(Arc::clone(entry));
         }
         for manifest in self.inventory.manifests.iter().filter(|manifest| !manifest.entries.is_empty()) {
             let key =
@@ -188,7 +140,9 @@ impl Draft {
             }
             kept.extend(intact.into_iter().cloned());
             let entries = rewritten.iter().flat_map(|manifest| manifest.entries.iter().cloned()).chain(added);
-            let entries: Vec<_> = entries.map(|entry| (is_live(&entry), entry)).collect();
+            let mut entries: Vec<_> = entries.map(|entry| (is_live(&entry), entry)).collect();
+            // The removed ones go last, since the spec does not say whether they take row ids from those after them.
+            entries.sort_by_key(|(is_live, _)| !is_live);
             removed.extend(entries.iter().filter(|(is_live, _)| !is_live).map(|(_, entry)| entry.clone()));
             writes.extend(
                 entries
@@ -202,26 +156,69 @@ impl Draft {
             manifests.iter().map(|it| it.file.manifest_path.clone()).zip(encoded).collect();
         manifests.extend(kept);
 
-        let (location, memory) = (self.names.next("metadata", ".list.avro"), FileIO::new_with_memory());
-        let (parent, sequence) = (self.base.current_snapshot_id(), self.base.next_sequence_number());
-        let mut list =
-            ManifestListWriter::v2(memory.new_output(&location)?.writer().await?, self.id, parent, sequence);
-        list.add_manifests(manifests.iter().map(|manifest| manifest.file.clone()))?;
-        list.close().await?;
-        uploads.push((location.clone(), memory.new_input(&location)?.read().await?));
+        let mut row_range = None;
+        if self.is_v3() {
+            let first = row_lineage::next_row_id(&self.base);
+            row_range = Some((first, row_lineage::assign(&mut manifests, first)?));
+            self.take_row_ids(&manifests);
+        }
+        let location = self.names.next("metadata", ".list.avro");
+        let list = self.encode_list(&location, &manifests, row_range.map(|(first, _)| first)).await?;
+        uploads.push((location.clone(), list));
         // All of them end before any failure is acted on, so that none lands after the others were discarded.
         let uploads = uploads.iter().map(|(location, bytes)| self.files.put(location, bytes.clone()));
         join_all(uploads).await.into_iter().collect::<Result<()>>()?;
         self.inventory.manifests = manifests;
-        Ok(Snapshot::builder()
+        let snapshot = Snapshot::builder()
             .with_snapshot_id(self.id)
-            .with_parent_snapshot_id(parent)
-            .with_sequence_number(sequence)
+            .with_parent_snapshot_id(self.base.current_snapshot_id())
+            .with_sequence_number(self.base.next_sequence_number())
             .with_timestamp_ms(self.now.timestamp_millis().max(self.base.last_updated_ms()))
             .with_manifest_list(location)
             .with_summary(summary)
-            .with_schema_id(schema.schema_id())
-            .build())
+            .with_schema_id(schema.schema_id());
+        Ok(match row_range {
+            Some((first, rows)) => snapshot.with_row_range(first, rows).build(),
+            None => snapshot.build(),
+        })
+    }
+
+    /// In its new data files.
+    pub fn rows_written(&self) -> u64 {
+        let added = self.inventory.data.values().filter(|data| data.entry.snapshot_id == self.id);
+        added.map(|data| data.entry.file.record_count()).sum()
+    }
+
+    fn is_v3(&self) -> bool {
+        self.base.format_version() == FormatVersion::V3
+    }
+
+    /// Gives each data file that has no row ids the entry in which it has got them.
+    fn take_row_ids(&mut self, manifests: &[Arc<Manifest>]) {
+        let entries = manifests.iter().flat_map(|manifest| &manifest.entries);
+        let numbered: HashMap<_, _> = entries.map(|entry| (entry.file.file_path(), entry)).collect();
+        for data in self.inventory.data.values_mut().filter(|data| data.entry.file.first_row_id().is_none()) {
+            let entry = numbered[data.path()].clone();
+            Arc::make_mut(data).entry = entry;
+        }
+    }
+
+    async fn encode_list(
+        &self,
+        location: &str,
+        manifests: &[Arc<Manifest>],
+        first_row_id: Option<u64>,
+    ) -> Result<Bytes> {
+        let memory = FileIO::new_with_memory();
+        let output = memory.new_output(location)?.writer().await?;
+        let (parent, sequence) = (self.base.current_snapshot_id(), self.base.next_sequence_number());
+        let mut list = match self.is_v3() {
+            true => ManifestListWriter::v3(output, self.id, parent, sequence, first_row_id),
+            false => ManifestListWriter::v2(output, self.id, parent, sequence),
+        };
+        list.add_manifests(manifests.iter().map(|manifest| manifest.file.clone()))?;
+        list.close().await?;
+        Ok(memory.new_input(location)?.read().await?)
     }
 
     async fn encode_manifest(
@@ -238,7 +235,12 @@ impl Draft {
             schema.clone(),
             (**spec).clone(),
         );
-        let mut writer = if deletes { builder.build_v2_deletes() } else { builder.build_v2_data() };
+        let mut writer = match (self.is_v3(), deletes) {
+            (false, false) => builder.build_v2_data(),
+            (false, true) => builder.build_v2_deletes(),
+            (true, false) => builder.build_v3_data(),
+            (true, true) => builder.build_v3_deletes(),
+        };
         for (is_live, entry) in &entries {
             let (file, file_sequence) = (entry.file.clone(), Some(entry.file_sequence));
             match (is_live, entry.snapshot_id == self.id) {
@@ -267,54 +269,6 @@ impl Draft {
 fn without_bounds(file: &DataFile, spec_id: i32) -> Result<DataFile> {
     let mut bare = DataFileBuilder::default();
     bare.content(file.content_type()).file_path(file.file_path().into()).file_format(file.file_format());
-    bare.partition(file.partition().clone()).partition_spec_id(spec_id);
+    bare.partition(file.partition().clone()).partition_spec_id(spec_id).first_row_id(file.first_row_id());
     Ok(bare.record_count(file.record_count()).file_size_in_bytes(file.file_size_in_bytes()).build()?)
-}
-
-fn is_delete(entry: &Entry) -> bool {
-    entry.file.content_type() != DataContentType::Data
-}
-
-/// Engines plan from the totals, and count a table without delete files from them alone.
-fn summary<'a>(
-    operation: Operation,
-    mut properties: HashMap<String, String>,
-    snapshot_id: i64,
-    live: impl Iterator<Item = &'a Arc<Entry>> + Clone,
-    removed: &'a [Arc<Entry>],
-) -> Summary {
-    const ALWAYS: [&str; 6] = [
-        "total-data-files",
-        "total-records",
-        "total-delete-files",
-        "total-position-deletes",
-        "total-equality-deletes",
-        "total-files-size",
-    ];
-    let mut counts: BTreeMap<&str, u64> = ALWAYS.map(|name| (name, 0)).into();
-    let mut tally = |entry: &Entry, data: [&'static str; 2], deletes: [&'static str; 2]| {
-        let [files, rows] = if is_delete(entry) { deletes } else { data };
-        *counts.entry(files).or_default() += 1;
-        *counts.entry(rows).or_default() += entry.file.record_count();
-    };
-    for entry in live.clone() {
-        tally(entry, ["total-data-files", "total-records"], ["total-delete-files", "total-position-deletes"]);
-        if entry.snapshot_id == snapshot_id {
-            tally(
-                entry,
-                ["added-data-files", "added-records"],
-                ["added-delete-files", "added-position-deletes"],
-            );
-        }
-    }
-    for entry in removed {
-        tally(
-            entry,
-            ["deleted-data-files", "deleted-records"],
-            ["removed-delete-files", "removed-position-deletes"],
-        );
-    }
-    counts.insert("total-files-size", live.map(|entry| entry.file.file_size_in_bytes()).sum());
-    properties.extend(counts.into_iter().map(|(name, count)| (name.to_owned(), count.to_string())));
-    Summary { operation, additional_properties: properties }
 }

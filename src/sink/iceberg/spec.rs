@@ -35,11 +35,7 @@ pub fn spec(table: &TableSchema, schema: &Schema) -> Result<UnboundPartitionSpec
 
 /// Reads `column`, `day(column)` or `bucket(16, column)`.
 fn partition_field<'a>(table: &'a TableSchema, text: &str) -> Result<(&'a Column, Transform)> {
-    let find = |name: &str| {
-        let name = name.trim().trim_matches('"');
-        let found = table.columns.iter().find(|column| column.name == name);
-        found.or_else(|| table.columns.iter().find(|column| column.sink_name == name.to_lowercase()))
-    };
+    let find = |name: &str| table.column_called(name.trim().trim_matches('"'));
     if let Some(column) = find(text) {
         return Ok((column, Transform::Identity));
     }

@@ -18,6 +18,9 @@ use parquet::file::{
 
 use crate::model::{Cell, Cells};
 
+/// So many rows of a column are looked at to choose how it is written.
+const SAMPLE: usize = 512;
+
 pub fn fill(file: &mut DataFileBuilder, schema: &Schema, footer: &ParquetMetaData) {
     let [mut sizes, mut values, mut nulls] = [(); 3].map(|()| HashMap::new());
     let (mut lower, mut upper) = (HashMap::new(), HashMap::new());
@@ -71,7 +74,6 @@ pub fn count_nans(ids: &[i32], rows: &RecordBatch, counts: &mut HashMap<i32, u64
 
 /// Whether a dictionary is worth building for a column that starts like this.
 pub fn repeats(column: &ArrayRef) -> bool {
-    const SAMPLE: usize = 512;
     if !matches!(column.data_type(), DataType::Utf8 | DataType::Int32 | DataType::Int64 | DataType::Date32) {
         return false;
     }
@@ -85,4 +87,15 @@ pub fn repeats(column: &ArrayRef) -> bool {
         values += 1;
     }
     seen.len() * 4 <= values * 3
+}
+
+/// Whether a column that starts like this holds text or integers in no order.
+pub fn is_scattered(column: &ArrayRef) -> bool {
+    let cells = Cells::of(column);
+    let falls = (1..column.len().min(SAMPLE)).filter(|&row| match (cells.get(row - 1), cells.get(row)) {
+        (Cell::Int(before), Cell::Int(after)) => after < before,
+        (Cell::Text(before), Cell::Text(after)) => after < before,
+        _ => false,
+    });
+    falls.count() * 4 > column.len().min(SAMPLE)
 }

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Result, anyhow, bail, ensure};
 use arrow_array::{RecordBatch, cast::AsArray, types::Int64Type};
 use futures::{TryStreamExt, stream::BoxStream};
-use iceberg::spec::{MAIN_BRANCH, Operation, TableMetadata, TableMetadataBuilder};
+use iceberg::spec::{FormatVersion, MAIN_BRANCH, Operation, TableMetadata, TableMetadataBuilder};
 use tokio::time::Instant;
 
 use super::{
@@ -27,7 +27,7 @@ use super::{
     write::Destination,
 };
 use crate::{
-    model::{KeySeed, TableName, TableSchema, Time, Version},
+    model::{Deletes, KeySeed, TableName, TableSchema, Time, Version},
     sink::{Selection, Writer},
     state::{Entry, LiveRows, Moves, Slot, Vacated},
 };
@@ -47,6 +47,8 @@ pub struct Table {
     pub files: Files,
     pub layout: Arc<Layout>,
     pub inventory: Inventory,
+    /// Files that our last commit has moved rows to. The index must follow them before anything else is done.
+    pub unindexed: Vec<FileId>,
     pub upkeep: Upkeep,
     /// What a row took when small files were last carried over.
     pub decoded_row_bytes: u64,
@@ -90,6 +92,17 @@ impl Table {
             Ok(live_rows(&live.rows, live.positions.iter().map(|&row| live.file.slot(row)), seed))
         });
         Box::pin(groups.try_buffered(groups_at_once))
+    }
+
+    /// Reading the keys back costs less than the memory to keep them would.
+    pub fn take_moves(&mut self, writer: &Writer) -> Option<Moves> {
+        let files = std::mem::take(&mut self.unindexed);
+        // No index knows where the rows of a history are.
+        if files.is_empty() || self.schema.is_history() {
+            return None;
+        }
+        let files = files.into_iter().filter_map(|id| Some((id, self.inventory.data.get(&id)?.clone())));
+        Some(Moves { rows: self.keys_of(files.collect(), writer.seed, 2), vacated: None })
     }
 
     pub fn search(&self, selection: &Selection) -> Search {
@@ -183,7 +196,8 @@ impl Table {
 
     pub fn destination(&self, names: Names) -> Destination {
         let (files, layout) = (self.files.clone(), self.layout.clone());
-        Destination { files, names, layout, group_bytes: self.context.row_group_bytes }
+        let keeps_files_small = self.schema.deletes == Deletes::Rewrite;
+        Destination { files, names, layout, group_bytes: self.context.row_group_bytes, keeps_files_small }
     }
 
     pub fn draft(&self, writer: &Writer) -> Draft {
@@ -215,6 +229,11 @@ impl Table {
         builder: TableMetadataBuilder,
         expired: &[i64],
     ) -> Result<(), Failure> {
+        // No commit can assert the format, so the reply to the last one may have been the first to show it.
+        if self.loaded.metadata.format_version() != self.layout.format {
+            let error = self.discard(&draft, anyhow!("the table was upgraded, and will be read again")).await;
+            return Err(Failure::Stale(error.into_error()));
+        }
         let prepared = async {
             let snapshot = draft.finish(operation, &self.layout.schema, self.notes.clone()).await?;
             Ok(builder.set_branch_snapshot(snapshot, MAIN_BRANCH)?.build()?)
@@ -244,9 +263,16 @@ impl Table {
             },
         };
         self.seen_at = Instant::now();
+        self.count_writes(0, draft.rows_written());
         self.inventory = draft.inventory;
         self.upkeep.table_changed();
         Ok(())
+    }
+
+    pub fn count_writes(&self, changes: u64, rows: u64) {
+        if !self.schema.is_history() {
+            self.context.board.metrics.count_writes(&self.schema.name.to_string(), changes, rows);
+        }
     }
 
     fn has_moved_on(&self, loaded: &Loaded) -> bool {
@@ -255,8 +281,8 @@ impl Table {
     }
 }
 
-fn shape(table: &TableMetadata) -> (uuid::Uuid, i32) {
-    (table.uuid(), table.current_schema_id())
+fn shape(table: &TableMetadata) -> (uuid::Uuid, i32, FormatVersion) {
+    (table.uuid(), table.current_schema_id(), table.format_version())
 }
 
 /// None if the catalog has vended no credentials with this load.

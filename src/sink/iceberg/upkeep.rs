@@ -8,11 +8,11 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    compaction::{Inputs, Rewritten, rewrite},
-    deletes,
+    deletes::UNDATED,
     expiry::{self, Purged, Swept},
-    history::Positions,
     losses,
+    removal::Positions,
+    rewriting::{Inputs, Rewritten},
     table::{Failure, Table},
 };
 use crate::{
@@ -114,6 +114,9 @@ impl Table {
 
     /// `tables` is how many are open.
     pub async fn upkeep(&mut self, pace: Pace, tables: u32, writer: &Writer) -> Upkept {
+        if let Some(moves) = self.take_moves(writer) {
+            return Upkept::Moved(moves);
+        }
         if Instant::now() < self.upkeep.rests_until && pace != Pace::Thorough {
             return Upkept::Resting;
         }
@@ -215,8 +218,7 @@ impl Table {
     pub fn is_erasure_overdue(&self) -> bool {
         let deadline = self.context.clock.now() - self.context.config.purge_deleted_after - ERASURE_GRACE;
         let mut deletions = self.inventory.data.values().flat_map(|data| &data.deletes);
-        // Another engine's delete files have no date.
-        deletions.any(|(entry, _)| (1..deadline.timestamp()).contains(&deletes::since(&entry.file)))
+        deletions.any(|deletion| deletion.since != UNDATED && deletion.since < deadline.timestamp())
     }
 
     fn start_trim(&mut self, writer: &Writer) {
@@ -254,7 +256,7 @@ impl Table {
             let _turn = context.background.enter(if is_small { 1 } else { LARGE_JOB_PLACES }).await;
             let mut outputs = Vec::new();
             for inputs in jobs {
-                outputs.push(rewrite(&to, inputs).await?);
+                outputs.push(inputs.sort(&to, context.spill_folder.clone()).await?);
             }
             Ok(outputs)
         });

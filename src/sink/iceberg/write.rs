@@ -4,6 +4,7 @@ use std::{collections::HashMap, pin::pin, sync::Arc};
 
 use anyhow::{Result, anyhow};
 use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
 use arrow_select::interleave::interleave_record_batch;
 use futures::{
     Stream, StreamExt, TryStreamExt,
@@ -25,6 +26,7 @@ use parquet::{
         properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder},
         writer::SerializedFileWriter,
     },
+    schema::types::ColumnPath,
 };
 
 use tokio::io::AsyncWriteExt;
@@ -33,20 +35,26 @@ use super::{
     files::{Files, Names},
     layout::Layout,
     partition::by_partition,
+    policy::{SMALL_FILE_BYTES, SMALL_FILE_ROWS},
     statistics,
 };
 use crate::platform::cpu;
 
-const GROUP_ROWS: usize = 128 << 10;
+pub const GROUP_ROWS: usize = 128 << 10;
 const GROUP_BYTES: usize = 24 << 20;
 /// Fewer rows are not worth a thread for each column.
 const PARALLEL_ROWS: usize = 8192;
+/// What the encoders of even an empty file take.
+pub const WRITER_BYTES: usize = 256 << 10;
 /// The least that S3 takes.
 const PART_BYTES: usize = 5 << 20;
 const ROWS_AT_ONCE: usize = 8192;
 /// A batch whose values average this size gets no statistics, dictionary or compression, each of which would
 /// make whole copies. A chunked row is a batch of its own.
 const HUGE_BYTES: usize = 32 << 20;
+
+/// A look-up reads one row group in a hundred in vain, for 10 bits a key.
+const FALSE_MATCHES: f64 = 0.01;
 
 /// Where a file belongs.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -69,10 +77,31 @@ pub struct Destination {
     pub names: Names,
     pub layout: Arc<Layout>,
     pub group_bytes: usize,
+    /// Any change to a file will write it again.
+    pub keeps_files_small: bool,
+}
+
+/// What differs between the files of one table.
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub group_rows: usize,
+    /// The order that the rows come in.
+    pub sort_order_id: Option<i32>,
+    /// Bloom filters, for the key columns whose bounds would rule out no row group.
+    pub has_filters: bool,
+}
+
+impl Default for Style {
+    fn default() -> Self {
+        Self { group_rows: GROUP_ROWS, sort_order_id: None, has_filters: false }
+    }
 }
 
 struct DataWriter {
+    style: Style,
     group_bytes: usize,
+    schema: SchemaRef,
+    rows: usize,
     layout: Arc<Layout>,
     location: String,
     upload: BufWriter,
@@ -86,24 +115,31 @@ struct DataWriter {
 
 impl DataWriter {
     /// `sample` is typical of the rows to come.
-    fn new(to: &Destination, sample: &RecordBatch) -> Result<Self> {
-        let Destination { files, names, layout, group_bytes } = to;
+    fn new(to: &Destination, style: Style, sample: &RecordBatch) -> Result<Self> {
+        let Destination { files, names, layout, group_bytes, .. } = to;
+        let schema = sample.schema();
         let mut properties =
             properties().set_statistics_enabled(EnabledStatistics::Chunk).set_offset_index_disabled(true);
-        for (field, column) in layout.arrow().fields().iter().zip(sample.columns()) {
-            properties = properties.set_column_dictionary_enabled(
-                vec![field.name().clone()].into(),
-                statistics::repeats(column),
-            );
+        for ((id, field), column) in layout.all.ids.iter().zip(schema.fields()).zip(sample.columns()) {
+            let path = ColumnPath::new(vec![field.name().clone()]);
+            let repeats = statistics::repeats(column);
+            properties = properties.set_column_dictionary_enabled(path.clone(), repeats);
+            if style.has_filters && layout.is_in_key(*id) && !repeats && statistics::is_scattered(column) {
+                properties = properties
+                    .set_column_bloom_filter_fpp(path.clone(), FALSE_MATCHES)
+                    .set_column_bloom_filter_ndv(path, style.group_rows as u64);
+            }
         }
-        let writer =
-            ArrowWriter::try_new_with_options(Vec::new(), layout.arrow().clone(), options(properties))?;
+        let writer = ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options(properties))?;
         let (file, columns) = writer.into_serialized_writer()?;
         let location = names.next("data", ".parquet");
         let upload = BufWriter::with_capacity(files.store.clone(), files.path(&location)?, PART_BYTES)
             .with_max_concurrency(2);
         let (layout, pending, nan_counts) = (layout.clone(), Vec::new(), HashMap::new());
         Ok(Self {
+            style,
+            schema,
+            rows: 0,
             group_bytes: GROUP_BYTES.min(*group_bytes),
             layout,
             location,
@@ -117,12 +153,19 @@ impl DataWriter {
         })
     }
 
+    /// As a file that is kept small.
+    fn has_room_for(&self, rows: &RecordBatch) -> bool {
+        let fits = (self.rows + rows.num_rows()) as u64 <= SMALL_FILE_ROWS;
+        self.rows == 0 || (fits && (self.uploaded_bytes as u64) < SMALL_FILE_BYTES)
+    }
+
     async fn write(&mut self, rows: RecordBatch) -> Result<()> {
         statistics::count_nans(&self.layout.all.ids, &rows, &mut self.nan_counts);
         self.pending_size =
             (self.pending_size.0 + rows.num_rows(), self.pending_size.1 + rows.get_array_memory_size());
+        self.rows += rows.num_rows();
         self.pending.push(rows);
-        if self.pending_size.0 >= GROUP_ROWS || self.pending_size.1 >= self.group_bytes {
+        if self.pending_size.0 >= self.style.group_rows || self.pending_size.1 >= self.group_bytes {
             self.write_group().await
         } else {
             Ok(())
@@ -156,7 +199,7 @@ impl DataWriter {
     }
 
     fn column_writers(&self, batches: &[RecordBatch]) -> Result<Vec<ArrowColumnWriter>> {
-        let (schema, group) = (self.layout.arrow(), self.file.flushed_row_groups().len());
+        let (schema, group) = (&self.schema, self.file.flushed_row_groups().len());
         let mut writers = self.columns.create_column_writers(group)?;
         for (at, writer) in writers.iter_mut().enumerate() {
             let is_huge =
@@ -187,6 +230,9 @@ impl DataWriter {
         self.upload.shutdown().await.map_err(|error| anyhow!("cannot write a data file: {error}"))?;
         let mut file = describe(DataContentType::Data, self.location, self.uploaded_bytes, partition);
         statistics::fill(&mut file, &self.layout.schema, &footer);
+        if let Some(id) = self.style.sort_order_id {
+            file.sort_order_id(id);
+        }
         Ok(file.nan_value_counts(self.nan_counts).build()?)
     }
 }
@@ -215,14 +261,14 @@ pub fn describe(
     file
 }
 
-/// A new data file, and which of the rows given are in it, counted over all their batches.
+/// The new data files of a partition, and which of the rows given are in them, counted over all their batches.
 pub struct Written {
-    pub file: DataFile,
+    pub files: Vec<DataFile>,
     pub rows: Vec<u32>,
 }
 
-/// Writes a file for each partition, few at a time however many there are.
-pub async fn data_files(
+/// Writes the files of each partition, few at a time however many there are.
+pub async fn partitioned(
     to: &Destination,
     spec: &PartitionSpec,
     batches: impl Iterator<Item = Result<RecordBatch>>,
@@ -237,9 +283,9 @@ pub async fn data_files(
         _ => None,
     };
     if let Some(values) = only {
-        let file = data_file(to, &partition(values), stream::iter(batches)).await?;
-        let whole = |file: DataFile| Written { rows: (0..file.record_count() as u32).collect(), file };
-        return Ok(file.map(whole).into_iter().collect());
+        let files = data_files(to, &partition(values), Style::default(), stream::iter(batches)).await?;
+        let rows = files.iter().map(DataFile::record_count).sum::<u64>();
+        return Ok(vec![Written { files, rows: (0..rows as u32).collect() }]);
     }
     let batches = cpu::in_place(|| batches.collect::<Result<Vec<_>>>())?;
     let partitions = cpu::in_place(|| by_partition(&to.layout, spec, &batches))?;
@@ -249,11 +295,10 @@ pub async fn data_files(
         let (partition, batches) = (partition(values), &batches);
         writing.push(async move {
             let gathered = stream::iter(gather(batches, &places));
-            anyhow::Ok(data_file(to, &partition, gathered).await?.map(|file| Written { file, rows }))
+            anyhow::Ok(Written { files: data_files(to, &partition, Style::default(), gathered).await?, rows })
         });
     }
-    let written: Vec<_> = stream::iter(writing).buffer_unordered(8).try_collect().await?;
-    Ok(written.into_iter().flatten().collect())
+    stream::iter(writing).buffer_unordered(8).try_collect().await
 }
 
 fn gather<'a>(
@@ -263,18 +308,24 @@ fn gather<'a>(
     places.chunks(ROWS_AT_ONCE).map(|places| Ok(interleave_record_batch(batches, places)?))
 }
 
-/// None if there are no rows. Each batch is asked for only when it is needed.
-pub async fn data_file(
+/// Writes the rows in their order: as one file, unless there are none or files are kept small. Each batch is
+/// asked for only when it is needed.
+pub async fn data_files(
     to: &Destination,
     partition: &Partition,
+    style: Style,
     batches: impl Stream<Item = Result<RecordBatch>>,
-) -> Result<Option<DataFile>> {
+) -> Result<Vec<DataFile>> {
     let mut batches = pin!(batches.try_filter(|batch| ready(batch.num_rows() > 0)));
-    let Some(first) = batches.try_next().await? else { return Ok(None) };
-    let mut writer = DataWriter::new(to, &first)?;
-    writer.write(first).await?;
-    while let Some(batch) = batches.try_next().await? {
-        writer.write(batch).await?;
+    let mut files = Vec::new();
+    let mut next = batches.try_next().await?;
+    while let Some(first) = &next {
+        let mut writer = DataWriter::new(to, style, first)?;
+        while let Some(batch) = next.take_if(|batch| !to.keeps_files_small || writer.has_room_for(batch)) {
+            writer.write(batch).await?;
+            next = batches.try_next().await?;
+        }
+        files.push(writer.finish(partition).await?);
     }
-    writer.finish(partition).await.map(Some)
+    Ok(files)
 }

@@ -16,13 +16,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use project::{Project, SCHEMA, Worker, json_lines};
+pub use project::{Project, REWRITE, SCHEMA, VECTORS, Worker, json_lines};
 
 /// Makes a module for each subject, with a test for each function, which takes the subject.
 macro_rules! on_each {
     ([$($module:ident: $subject:expr),*], $tests:tt) => { $(on_each!($module, $subject, $tests);)* };
     ($module:ident, $subject:expr, [$($test:ident),* $(,)?]) => {
         mod $module {
+            #[allow(unused_imports, reason = "a subject may name nothing")]
             use super::*;
             $(#[test] fn $test() { super::$test($subject) })*
         }

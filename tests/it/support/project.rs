@@ -14,6 +14,9 @@ use tempfile::TempDir;
 use super::{eventually, http};
 
 pub const SCHEMA: &str = "CREATE TABLE t (id integer PRIMARY KEY, note text);";
+/// Without `rewrite_below`, a small table would be carried whole in every format.
+pub const VECTORS: &str = "sink = { deletes = 'vector', rewrite_below = 0 }";
+pub const REWRITE: &str = "sink = { deletes = 'rewrite', rewrite_below = 0 }";
 
 pub struct Project {
     folder: TempDir,

@@ -10,7 +10,8 @@ use serde_json::json;
 use crate::{
     config::Config,
     model::{
-        Cell, Cells, Clock, Epoch, KeySeed, Offset, Op, Origin, Record, TableName, TableSchema, Version,
+        Cell, Cells, Clock, Deletes, Epoch, KeySeed, Offset, Op, Origin, Record, TableName, TableSchema,
+        Version,
     },
     normalize::{Normalizer, flat},
     schema,
@@ -40,12 +41,14 @@ impl Fence for Unrivalled {
 
 impl ScratchTable {
     /// Its name is also that of the mirror that owns it.
-    pub fn new(target: TableName, clock: Clock) -> Result<Self> {
+    pub fn new(target: TableName, deletes: Deletes, clock: Clock) -> Result<Self> {
         let config = Config::parse("", Path::new("/"))?;
         let tables = schema::parse(SCHEMA).and_then(|tables| schema::map(tables, &config));
         let mut tables = tables.map_err(|error| anyhow!(error))?;
         let (mirror, seed) = (target.table.clone(), KeySeed::default());
-        Arc::make_mut(&mut tables.mirrored[0]).target = target;
+        let table = Arc::make_mut(&mut tables.mirrored[0]);
+        table.target = target;
+        table.deletes = deletes;
         let budget = Budget::new(config.limits.index_bytes(), config.limits.spill_folder);
         Ok(Self {
             index: TableIndex::new(tables.mirrored[0].clone(), &budget, Version(i64::MAX)),

@@ -13,6 +13,7 @@ use crate::{
     },
     config::{IcebergConfig, SinkConfig},
     model::{
+        Deletes,
         Op::{Delete, Insert, Update},
         TableName,
     },
@@ -59,7 +60,7 @@ async fn postgres(
     target: TableName,
     findings: &mut Findings,
 ) -> Result<String> {
-    let mut table = ScratchTable::new(target.clone(), parts.clock.clone())?;
+    let mut table = ScratchTable::new(target.clone(), Deletes::default(), parts.clock.clone())?;
     let outcome = insert_and_change(&mut table, &sink).await;
     let dropped = sink.drop_scratch(&table.schema(), &target.table).await;
     outcome.with_context(|| format!("scratch table {target}"))?;
@@ -81,7 +82,10 @@ async fn iceberg(
         ..config.clone()
     };
     let sink = parts.iceberg(&eager).await?;
-    let mut table = ScratchTable::new(target.clone(), parts.clock.clone())?;
+    // Vectors ask the most of a catalog.
+    let has_vectors = parts.config.tables.values().any(|table| table.deletes == Some(Deletes::Vector));
+    let deletes = if has_vectors { Deletes::Vector } else { config.deletes };
+    let mut table = ScratchTable::new(target.clone(), deletes, parts.clock.clone())?;
     let created = sink.create_scratch(&table.schema(), &target.table).await;
     created.with_context(|| format!("cannot create scratch table {target}"))?;
     findings.warn_of(

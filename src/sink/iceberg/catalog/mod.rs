@@ -15,7 +15,7 @@ use std::{collections::HashMap, sync::Arc};
 use anyhow::Result;
 use async_trait::async_trait;
 pub use history::{BEGAN_AT, History, NEWEST};
-use iceberg::spec::{Schema, TableMetadata, TableMetadataBuildResult, UnboundPartitionSpec};
+use iceberg::spec::{FormatVersion, Schema, TableMetadata, TableMetadataBuildResult, UnboundPartitionSpec};
 
 use super::warehouse::Warehouse;
 use crate::{config::CatalogConfig, model::TableName, platform::aws::Aws};
@@ -80,6 +80,7 @@ impl Loaded {
 pub struct NewTable {
     pub schema: Schema,
     pub spec: UnboundPartitionSpec,
+    pub format: FormatVersion,
     pub properties: HashMap<String, String>,
 }
 

@@ -8,7 +8,6 @@ use iceberg::{
     TableIdent, TableRequirement, TableUpdate,
     spec::{MAIN_BRANCH, TableMetadata, TableMetadataBuildResult},
 };
-use iceberg_catalog_rest::{CommitTableRequest, StorageCredential};
 use reqwest::{StatusCode, Url};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -44,6 +43,12 @@ struct TableReply<'a> {
     metadata_location: Option<String>,
     config: Option<HashMap<String, String>>,
     storage_credentials: Option<Vec<StorageCredential>>,
+}
+
+#[derive(Deserialize)]
+struct StorageCredential {
+    prefix: String,
+    config: HashMap<String, String>,
 }
 
 fn read_table(json: &[u8]) -> Result<Loaded> {
@@ -181,7 +186,7 @@ impl Catalog for Rest {
         {
             self.create_namespace(&name.schema).await?;
         }
-        new.properties.insert("format-version".into(), "2".into());
+        new.properties.insert("format-version".into(), (new.format as u8).to_string());
         let mut body = json!({
             "name": name.table, "schema": new.schema, "partition-spec": new.spec.with_spec_id(0),
             "stage-create": false, "properties": new.properties,
@@ -206,12 +211,12 @@ impl Catalog for Rest {
         // Before Iceberg 1.9, one update removes exactly one snapshot.
         let removals = expired.iter().map(|&id| TableUpdate::RemoveSnapshots { snapshot_ids: vec![id] });
         let updates: Vec<_> = changes.chain(removals).collect();
-        let request = CommitTableRequest {
-            identifier: Some(TableIdent::from_strs([&name.schema, &name.table])?),
-            requirements: requirements(&base.metadata, &updates),
-            updates,
-        };
-        let (url, body) = (self.table_url(name).await?, serde_json::to_value(request)?);
+        let body = json!({
+            "identifier": TableIdent::from_strs([&name.schema, &name.table])?,
+            "requirements": requirements(&base.metadata, &updates),
+            "updates": updates,
+        });
+        let url = self.table_url(name).await?;
         let reply = self.transport.call(Operation::UpdateTable, url, Some(body), read_table).await?;
         let loaded = reply.context("the table has been dropped")?;
         Ok(Loaded { storage: base.storage.clone(), ..loaded })
@@ -244,13 +249,19 @@ fn requirements(base: &TableMetadata, changes: &[TableUpdate]) -> Vec<TableRequi
     all
 }
 
-/// A table that goes back to an earlier spec or schema adds none in a Java server's eyes, which then
+/// A table that goes back to an earlier spec, schema or order adds none in a Java server's eyes, which then
 /// refuses to choose "the last one added". So such a one is chosen by its id.
 fn for_java(update: TableUpdate, base: &TableMetadata, next: &TableMetadata) -> Option<TableUpdate> {
     let (spec_id, schema_id) = (next.default_partition_spec_id(), next.current_schema_id());
     let is_known_spec = base.partition_spec_by_id(spec_id).is_some();
     let is_known_schema = base.schema_by_id(schema_id).is_some();
+    let sort_order_id = next.default_sort_order_id();
+    let is_known_order = base.sort_order_by_id(sort_order_id).is_some();
     match update {
+        TableUpdate::AddSortOrder { .. } if is_known_order => None,
+        TableUpdate::SetDefaultSortOrder { .. } if is_known_order => {
+            Some(TableUpdate::SetDefaultSortOrder { sort_order_id })
+        }
         TableUpdate::AddSpec { .. } if is_known_spec => None,
         TableUpdate::SetDefaultSpec { .. } if is_known_spec => Some(TableUpdate::SetDefaultSpec { spec_id }),
         TableUpdate::AddSchema { .. } if is_known_schema => None,

@@ -11,9 +11,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use bytes::Bytes;
-use iceberg::spec::{
-    FormatVersion, SortOrder, TableMetadata, TableMetadataBuildResult, TableMetadataBuilder,
-};
+use iceberg::spec::{SortOrder, TableMetadata, TableMetadataBuildResult, TableMetadataBuilder};
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
 use super::{Catalog, Conflict, Loaded, NewTable, NotApplied, document::Document, new_location};
@@ -137,14 +135,8 @@ impl Catalog for Sqlite {
     async fn create(&self, name: &TableName, new: NewTable) -> Result<()> {
         let folder = new_location(&format!("file://{}", self.warehouse.display()), name);
         let order = SortOrder::unsorted_order();
-        let builder = TableMetadataBuilder::new(
-            new.schema,
-            new.spec,
-            order,
-            folder,
-            FormatVersion::V2,
-            new.properties,
-        )?;
+        let builder =
+            TableMetadataBuilder::new(new.schema, new.spec, order, folder, new.format, new.properties)?;
         let metadata = builder.build()?.metadata;
         let location = self.write_metadata(&metadata, 0, serde_json::to_vec(&metadata)?.into()).await?;
         let TableName { schema, table } = name.clone();

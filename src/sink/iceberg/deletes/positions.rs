@@ -18,31 +18,33 @@ use parquet::{
 };
 use roaring::RoaringBitmap;
 
-use super::{
-    files::{Files, Names},
-    read,
-    write::{self, Partition},
+use super::dated_ending;
+use crate::{
+    platform::cpu,
+    sink::iceberg::{
+        files::{Files, Names},
+        inventory::Data,
+        read, write,
+    },
 };
-use crate::platform::cpu;
 
 const FILE_PATH_ID: i32 = 2_147_483_546;
 const POSITION_ID: i32 = 2_147_483_545;
 const ROWS_AT_ONCE: usize = 1024;
 
-/// `since` is when the first of these rows was deleted, in seconds. It is kept in the file's name.
 pub async fn write(
     files: &Files,
     names: &Names,
-    target: &str,
-    partition: &Partition,
+    of: &Data,
     rows: Arc<RoaringBitmap>,
     since: i64,
 ) -> Result<DataFile> {
+    let target = of.path();
     let (path, count) = (target.to_owned(), rows.len());
     let bytes = cpu::spawn(move || encode(&path, &rows)).await?;
-    let location = names.next("data", &format!("-since{since}.deletes.parquet"));
+    let location = names.next("data", &dated_ending(since, "parquet"));
     let mut file =
-        write::describe(DataContentType::PositionDeletes, location.clone(), bytes.len(), partition);
+        write::describe(DataContentType::PositionDeletes, location.clone(), bytes.len(), &of.partition());
     files.put(&location, bytes.into()).await?;
     // Readers match a delete file to its data file by these bounds, so they are never shortened.
     let bounds = HashMap::from([(FILE_PATH_ID, Datum::string(target))]);
@@ -73,16 +75,6 @@ fn encode(target: &str, rows: &RoaringBitmap) -> Result<Vec<u8>> {
         writer.write(&RecordBatch::try_new(schema.clone(), columns)?)?;
     }
     Ok(writer.into_inner()?)
-}
-
-/// When the first row in a delete file was deleted. Another engine's counts as long ago.
-pub fn since(file: &DataFile) -> i64 {
-    since_by_name(file.file_path()).unwrap_or(0)
-}
-
-/// None for any file but a delete file of ours.
-pub fn since_by_name(name: &str) -> Option<i64> {
-    name.strip_suffix(".deletes.parquet")?.rsplit_once("-since")?.1.parse().ok()
 }
 
 /// The rows that a delete file names, by data file.
