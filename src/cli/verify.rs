@@ -1,9 +1,10 @@
 //! `verify`: names the rows that differ from the source, and has them mended if asked.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow, bail};
-use futures::FutureExt;
+use anyhow::{Context, Result, anyhow, bail};
+use async_trait::async_trait;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
 use super::{
@@ -11,11 +12,11 @@ use super::{
     parts::Parts,
 };
 use crate::{
-    model::{KeySeed, Stop, TableName},
+    model::{KeySeed, Stop, TableName, TableSchema},
     normalize::Normalizer,
-    pipeline::settled,
+    pipeline::Settling,
     platform::Pulse,
-    scan::{Difference, KeyText, Scanner, Verdict},
+    scan::{Difference, KeyText, Scanner, Sharing, Verdict, Witness},
     state::Budget,
     store::Request,
 };
@@ -40,15 +41,15 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
         .ok_or(Stop::Usage("Firehose cannot be read back, so it cannot be verified".into()))?;
     let (database, tables) = (parts.source_database()?, parts.tables().await?);
     let names = Parts::choose_keyed(&tables, &args.tables)?;
+    let settings = config.database.as_ref().context("there is no [database]")?;
     let scanner = Scanner {
         database,
         reader: Some(reader),
         normalizer: Arc::new(Normalizer::new(tables.clone(), KeySeed(rand::random(), rand::random()), false)),
         budget: Budget::new(config.limits.index_bytes(), config.limits.spill_folder.clone()),
-        rows_per_second: config.database.as_ref().and_then(|database| database.rows_per_second),
+        sharing: Sharing::new(settings),
         pulse: Pulse::default(),
     };
-    let settle = config.database.as_ref().map(|database| database.settle).unwrap_or_default();
     let mut damaged = Vec::new();
     let mut unreadable = Vec::new();
     let refused = tables.refused.iter().filter(|_| args.tables.is_empty());
@@ -56,24 +57,35 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
         print_failure(name, &refusal.reason, args.format)?;
         unreadable.push((name, anyhow!(Stop::Usage(refusal.reason.clone()))));
     }
+    let manifest = store.manifest().await?.unwrap_or_default();
+    let mut chosen = Vec::new();
     for table in tables.mirrored.iter().filter(|table| names.contains(&table.name.to_string())) {
-        let wait = || {
-            settled(store.clone(), table.name.to_string(), parts.clock.clone(), settle, Pulse::default())
-                .boxed()
-        };
         // Changes that it has yet to get would pass for differences.
-        if store.manifest().await?.is_some_and(|manifest| manifest.place_of(&table.name).is_some()) {
+        if manifest.place_of(&table.name).is_some() {
             let reason =
                 "it is behind the other tables. `dsql-mirror status` says why; verify it once it follows";
             print_failure(&table.name, reason, args.format)?;
             unreadable.push((&table.name, anyhow!(reason)));
-            continue;
+        } else {
+            chosen.push(table);
         }
-        let mut report =
-            |difference, key: &KeyText| print_difference(&table.name, difference, key, args.format);
-        match scanner.verify(table.id, &wait, &mut report).await {
+    }
+    let is_loading = |name: &TableName| !manifest.table(name).load.loaded || manifest.awaits_scan(name);
+    for table in chosen.iter().filter(|table| is_loading(&table.name)) {
+        tracing::warn!("{} is still loading, so rows that its scan has yet to reach will differ", table.name);
+    }
+    let settling = Settling {
+        store: store.clone(),
+        clock: parts.clock.clone(),
+        time: settings.settle,
+        pulse: Pulse::default(),
+    };
+    let ids: Vec<_> = chosen.iter().map(|table| table.id).collect();
+    let verdicts = scanner.verify(&ids, &Terminal::new(settling, args.format)).await;
+    for (table, verdict) in chosen.into_iter().zip(verdicts) {
+        match verdict {
             Ok(verdict) => {
-                print_verdict(&table.name, verdict, args.format)?;
+                print_verdict(&table.name, verdict, is_loading(&table.name), args.format)?;
                 damaged.extend((verdict.differences() > 0).then_some(&table.name));
             }
             Err(error) => {
@@ -116,6 +128,43 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
     }
 }
 
+/// Prints each difference, and shows progress if stderr is a terminal.
+struct Terminal {
+    settling: Settling,
+    progress: ProgressBar,
+    format: Format,
+}
+
+impl Terminal {
+    fn new(settling: Settling, format: Format) -> Self {
+        let style = ProgressStyle::with_template("{spinner} {elapsed}: compared {human_pos} rows{msg}");
+        let progress = ProgressBar::new_spinner().with_style(style.expect("the template is valid"));
+        progress.enable_steady_tick(Duration::from_millis(200));
+        Self { settling, progress: progress.with_finish(ProgressFinish::AndClear), format }
+    }
+}
+
+#[async_trait]
+impl Witness for Terminal {
+    async fn settle(&self, tables: Vec<String>) -> Result<()> {
+        let time = humantime::format_duration(self.settling.time);
+        tracing::info!(tables = tables.len(), rows = self.progress.position(), "waiting for late changes");
+        self.progress
+            .set_message(format!("; waiting {time} for late changes to {} of the tables", tables.len()));
+        let outcome = self.settling.settle(tables).await;
+        self.progress.set_message("");
+        outcome
+    }
+
+    fn note_rows(&self, rows: usize) {
+        self.progress.inc(rows as u64);
+    }
+
+    fn note_difference(&self, table: &TableSchema, difference: Difference, key: &KeyText) -> Result<()> {
+        self.progress.suspend(|| print_difference(&table.name, difference, key, self.format))
+    }
+}
+
 fn print_difference(table: &TableName, difference: Difference, key: &KeyText, format: Format) -> Result<()> {
     let word = json!(difference);
     Ok(print(match format.json {
@@ -124,17 +173,19 @@ fn print_difference(table: &TableName, difference: Difference, key: &KeyText, fo
     })?)
 }
 
-fn print_verdict(table: &TableName, verdict: Verdict, format: Format) -> Result<()> {
+fn print_verdict(table: &TableName, verdict: Verdict, is_loading: bool, format: Format) -> Result<()> {
     if format.json {
         let mut line = json!(verdict);
         line["table"] = table.to_string().into();
+        line["loading"] = is_loading.into();
         return Ok(print(line)?);
     }
     let Verdict { rows, missing, extra, differing, changing } = verdict;
     let busy =
         if changing > 0 { format!("; {changing} never stood still to be compared") } else { String::new() };
+    let loading = if is_loading { "; it is still loading" } else { "" };
     Ok(print(printable(&format!(
-        "{table}: {rows} rows; {missing} missing, {extra} extra, {differing} differing{busy}"
+        "{table}: {rows} rows; {missing} missing, {extra} extra, {differing} differing{busy}{loading}"
     )))?)
 }
 

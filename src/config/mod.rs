@@ -139,6 +139,7 @@ pub enum SchemaConfig {
 pub struct DatabaseConfig {
     pub url: SecretString,
     pub watermark_table: Option<TableName>,
+    pub connections: usize,
     pub rows_per_second: Option<u64>,
     pub settle: Duration,
     pub verify_every: Option<Duration>,

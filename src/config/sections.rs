@@ -153,10 +153,16 @@ fn database(mut section: Section) -> Option<DatabaseConfig> {
     (!section.is_empty()).then(|| DatabaseConfig {
         url: section.required("url", "the source database, as postgres://USER@HOST/DATABASE").into(),
         watermark_table: section.text("watermark_table").map(|name| TableName::parse(&name)),
+        connections: section.parsed("connections", connections).unwrap_or(4),
         rows_per_second: section.count("rows_per_second").map(|rows| rows as u64),
         settle: section.duration("settle").unwrap_or(Duration::from_secs(30)),
         verify_every: section.duration("verify_every"),
     })
+}
+
+/// Each has a page of rows in memory.
+fn connections(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|count| (1..=32).contains(count)).ok_or("expected a whole number from 1 to 32")
 }
 
 fn filter(mut section: Section) -> TableFilter {

@@ -9,8 +9,8 @@ use std::{borrow::Cow, fmt};
 use wide::u8x16;
 
 const MAX_DEPTH: usize = 128;
-/// More than any table has columns. A record that is all tiny fields should not cost a lead for each.
-const MAX_LEADS: usize = 2048;
+/// Far more than any table has columns. A record of millions of tiny fields would take many times its size.
+const MAX_FIELDS: usize = 10_000;
 
 pub type Field<'a> = (Cow<'a, str>, Value<'a>);
 pub type Object<'a> = Outline<'a, Field<'a>>;
@@ -70,6 +70,7 @@ pub enum Error {
     Syntax { at: usize },
     EndsEarly,
     TooDeep,
+    TooWide,
     NotAnObject,
     MoreFollows,
 }
@@ -80,6 +81,7 @@ impl fmt::Display for Error {
             Self::Syntax { at } => write!(f, "is not valid JSON at byte {}", at + 1),
             Self::EndsEarly => f.write_str("is not valid JSON: it ends early (a record must be on one line)"),
             Self::TooDeep => write!(f, "is JSON nested deeper than the limit of {MAX_DEPTH}"),
+            Self::TooWide => write!(f, "has more fields than the limit of {MAX_FIELDS}"),
             Self::NotAnObject => f.write_str("is not a JSON object"),
             Self::MoreFollows => f.write_str("has more text after its JSON object (give one record a line)"),
         }
@@ -183,11 +185,12 @@ impl<'a> Scanner<'a> {
             if let Some(lead) = outline.leads.get(n).filter(|lead| self.is_at(lead, block)) {
                 self.at += lead.text.len();
             } else if self.has_item(n == 0, b'}')? {
+                if n == MAX_FIELDS {
+                    return Err(Error::TooWide);
+                }
                 outline.truncate(n);
                 outline.fields.push(named(self.name()?));
-                if n < MAX_LEADS {
-                    outline.leads.push(Lead::new(&self.text.as_bytes()[start..self.at], block));
-                }
+                outline.leads.push(Lead::new(&self.text.as_bytes()[start..self.at], block));
             } else {
                 outline.truncate(n);
                 break;

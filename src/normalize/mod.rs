@@ -183,6 +183,13 @@ impl Normalizer {
         (pass.finish(Origin::Recovered), outcome)
     }
 
+    /// Counts a chunked record as come, for its transaction, though it will never be joined.
+    pub fn mark_of(&self, main: &[u8]) -> Option<Mark> {
+        let mut envelope = Envelope::default();
+        envelope.read(main).ok().filter(|()| self.marks_transactions)?;
+        envelope.mark(self.seed, true)
+    }
+
     /// Rows read from a database, one JSON image a line.
     pub fn scanned(&self, id: TableId, images: &str, version: Version) -> Parsed {
         let table = self.by_id[&id];

@@ -27,6 +27,8 @@ pub struct Hold {
     sealed_batches: u64,
     published: Option<Version>,
     sealed: Option<Version>,
+    /// A transaction up to here may have records that this read will never get.
+    missed_until: Option<Version>,
     allowed_lateness: Duration,
     max_bytes: usize,
 }
@@ -55,7 +57,10 @@ impl Transaction {
 impl Hold {
     pub fn new(checkpoint: &Checkpoint, allowed_lateness: Duration, max_bytes: usize) -> Self {
         let (published, sealed) = (checkpoint.cut, checkpoint.sealed_cut);
+        let start = checkpoint.start.and_then(|start| start.time()).map(Version::at);
+        let was_row_by_row = published.is_none() && checkpoint.counts.applied > 0;
         Self {
+            missed_until: start.max(was_row_by_row.then_some(checkpoint.newest)),
             batches: VecDeque::new(),
             transactions: BTreeMap::new(),
             sealed_batches: 0,
@@ -64,6 +69,11 @@ impl Hold {
             allowed_lateness,
             max_bytes,
         }
+    }
+
+    /// The stream may have dropped records of transactions up to this time.
+    pub fn note_missed(&mut self, until: Version) {
+        self.missed_until = self.missed_until.max(Some(until));
     }
 
     /// Whether a commit that a crash cut short has yet to be made again.
@@ -114,7 +124,12 @@ impl Hold {
     }
 
     fn facts(&self, progress: &Progress, now: Time) -> Facts {
-        let incomplete = || self.transactions.iter().filter(|(_, transaction)| !transaction.is_whole());
+        let is_awaited = |((version, _), transaction): &(&(Version, u64), &Transaction)| {
+            let may_be_missed = self.missed_until.is_some_and(|until| *version <= until);
+            let is_given_up = may_be_missed && transaction.since + self.allowed_lateness <= now;
+            !transaction.is_whole() && !is_given_up
+        };
+        let incomplete = || self.transactions.iter().filter(is_awaited);
         let timed_out = incomplete().filter(|(_, transaction)| transaction.since + TIMEOUT <= now);
         let held_too_long = self.newest_held(|held| held.since + TIMEOUT + self.allowed_lateness <= now);
         Facts {

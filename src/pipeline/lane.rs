@@ -244,6 +244,9 @@ impl Lane {
             self.waiting.exchange(&mut batch, |id| roster.get(id).is_following(), clock.now());
             return Ok((batch, None));
         };
+        if let Some(retention) = board.retention() {
+            hold.note_missed(Version::at(clock.now()).minus(retention));
+        }
         let cut = hold.exchange(&mut batch, &self.progress, clock.now(), is_last);
         if let Some(cut) = cut.filter(|cut| cut.is_forced) {
             board.metrics.forced_releases.inc();
@@ -263,7 +266,7 @@ impl Lane {
                 .reading(self.id)
                 .is_some_and(|reading| reading.completed_chunks.contains_key(chunk))
         };
-        self.parking.park(&mut batch, is_completed, clock.now());
+        self.parking.park(&mut batch, &self.normalizer, is_completed, clock.now());
         self.parking.assemble(&mut batch, &lease.store, &self.normalizer, expired, max_chunk_bytes).await?;
         Ok(batch)
     }

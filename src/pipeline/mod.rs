@@ -36,7 +36,7 @@ use async_trait::async_trait;
 use context::Context;
 pub use patience::wait_out;
 pub use report::stored_status;
-pub use scans::settled;
+pub use scans::Settling;
 use schema_watch::SchemaWatch;
 use session::{End, Session};
 use table::Roster;

@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::batch::Batch;
 use crate::{
-    model::{ChunkId, DeadLetter, Origin, Time},
+    model::{ChunkId, DeadLetter, Origin, PieceRole, Time},
     normalize::{
         Normalizer,
         chunks::{MAX_IMAGE_BYTES, Pieces},
@@ -88,7 +88,10 @@ impl Set {
         let position = first.position().to_owned();
         if self.is_too_large() {
             let cause = "the chunked image is larger than the limit of 256 MiB".into();
-            batch.letters.push(DeadLetter::truncated(position, cause, &first.read(store).await?));
+            // It is the main record, if that has come.
+            let record = first.read(store).await?;
+            batch.marks.extend(normalizer.mark_of(&record));
+            batch.letters.push(DeadLetter::truncated(position, cause, &record));
             return Ok(Outcome::Completed);
         }
         let outcome = match self.pieces.whole() {
@@ -130,9 +133,24 @@ impl Parking {
     }
 
     /// Takes the batch's pieces, and drops those of sets that an earlier checkpoint has `completed`.
-    pub fn park(&mut self, batch: &mut Batch, completed: impl Fn(&ChunkId) -> bool, now: Time) {
+    pub fn park(
+        &mut self,
+        batch: &mut Batch,
+        normalizer: &Normalizer,
+        completed: impl Fn(&ChunkId) -> bool,
+        now: Time,
+    ) {
         for piece in std::mem::take(&mut batch.pieces) {
-            if completed(&piece.chunk) || batch.receipts.completed_chunks.contains(&piece.chunk) {
+            let is_completed =
+                completed(&piece.chunk) || batch.receipts.completed_chunks.contains(&piece.chunk);
+            let can_be_joined = match self.sets.get(&piece.chunk) {
+                Some(set) => set.outcome.is_none(),
+                None => !is_completed && self.sets.len() < MAX_SETS,
+            };
+            if !can_be_joined && matches!(piece.role, PieceRole::Main { .. }) {
+                batch.marks.extend(normalizer.mark_of(&piece.data));
+            }
+            if is_completed {
                 continue;
             }
             let refusal = match self.sets.get(&piece.chunk) {
@@ -223,8 +241,8 @@ mod tests {
     /// The main record and two fragments of one row.
     fn pieces(crc32c: u32) -> [String; 3] {
         let chunked = json!({"after": {"chunk_id": "c", "total_fragments": 2, "crc32c": crc32c.to_string()}});
-        let source = json!({"ts_ns": 7, "schema": "public", "table": "t"});
-        let main = json!({"type": "chunked", "op": "c", "after": null, "chunked": chunked, "source": source});
+        let source = json!({"ts_ns": 7, "txId": "x", "schema": "public", "table": "t"});
+        let main = json!({"type": "chunked", "op": "c", "after": null, "chunked": chunked, "source": source, "transaction": {"total_records": 1, "record_id": "a"}});
         let fragment = |index: u32, data: &str| json!({"type": "fragment", "chunk_id": "c", "index": index, "data": data});
         [main, fragment(0, "{\"id\""), fragment(1, ":1}")].map(|record| record.to_string())
     }
@@ -233,7 +251,7 @@ mod tests {
     async fn seal(parking: &mut Parking, records: &[&String], now: i64) -> Batch {
         let tables = schema::parse("CREATE TABLE t (id int PRIMARY KEY)").unwrap();
         let tables = schema::map(tables, &Config::parse("", "/".as_ref()).unwrap()).unwrap();
-        let normalizer = Normalizer::new(tables, KeySeed::default(), false);
+        let normalizer = Normalizer::new(tables, KeySeed::default(), true);
         let now = Time::default() + TimeDelta::minutes(now);
         let records: Vec<_> = records
             .iter()
@@ -241,7 +259,7 @@ mod tests {
             .collect();
         let mut batch = Batch::default();
         batch.add(normalizer.parse("shard", &records, Origin::Stream, now), Origin::Stream);
-        parking.park(&mut batch, |_| false, now);
+        parking.park(&mut batch, &normalizer, |_| false, now);
         let store = Store::over(Arc::new(InMemory::new()));
         let expired = Some(now - TimeDelta::minutes(10));
         parking.assemble(&mut batch, &store, &normalizer, expired, usize::MAX).await.unwrap();
@@ -261,6 +279,21 @@ mod tests {
         assert_eq!(seal(&mut parking, &[main, first, second], 2).await.changes.len(), 0);
         parking.settle(&whole.receipts);
         assert!(parking.sets.is_empty());
+    }
+
+    #[tokio::test]
+    async fn an_oversized_set_counts_for_its_transaction_whenever_its_main_record_comes() {
+        let [main, first, _] = &pieces(5);
+        let is_counted = |batch: Batch| batch.marks.iter().any(|mark| mark.record.is_some());
+        for (before, after) in [(vec![main, first], vec![]), (vec![first], vec![main])] {
+            let mut parking = Parking::new(&Reading::default());
+            assert!(!is_counted(seal(&mut parking, &before, 0).await));
+            let huge = Part::Fresh { position: String::new(), data: vec![0; 2 * MAX_IMAGE_BYTES].into() };
+            parking.sets.values_mut().next().unwrap().pieces.add(PieceRole::Fragment(1), huge);
+            let refused = seal(&mut parking, &[], 1).await;
+            assert!(refused.letters[0].truncated);
+            assert!(is_counted(refused) || is_counted(seal(&mut parking, &after, 2).await));
+        }
     }
 
     #[tokio::test]

@@ -130,14 +130,10 @@ pub fn post_tables(context: &Context, roster: &Roster) {
 }
 
 /// `running` is the table that is being scanned, and how far that has got.
-pub fn post_scan(board: &Board, running: Option<(String, String)>) {
+pub fn post_scan(board: &Board, running: &BTreeMap<String, String>) {
     board.post(|status| {
         for table in status.tables.iter_mut().filter(|table| !table.complete) {
-            let progress = running
-                .as_ref()
-                .filter(|(name, _)| *name == table.name)
-                .map(|(_, progress)| progress.as_str());
-            table.scan = Some(progress.unwrap_or(WAITING_FOR_A_SCAN).into());
+            table.scan = Some(running.get(&table.name).map_or(WAITING_FOR_A_SCAN, String::as_str).into());
         }
     });
 }

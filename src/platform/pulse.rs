@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 /// Its clones are the same pulse. It starts with a beat.
 #[derive(Clone)]
@@ -20,6 +20,17 @@ impl Default for Pulse {
 impl Pulse {
     pub fn beat(&self) {
         *self.0.lock().expect("no panic") = Instant::now();
+    }
+
+    /// For a wait behind other work, which has a pulse of its own.
+    pub async fn beating_during<T>(&self, waiting: impl Future<Output = T>) -> T {
+        let mut waiting = std::pin::pin!(waiting);
+        loop {
+            if let Ok(value) = timeout(Duration::from_secs(1), &mut waiting).await {
+                return value;
+            }
+            self.beat();
+        }
     }
 
     pub fn silence(&self) -> Duration {

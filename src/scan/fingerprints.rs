@@ -53,6 +53,7 @@ impl Scanner {
     }
 
     pub(super) async fn unmet(&self, table: TableId) -> Result<Unmet> {
+        let _turn = self.pulse.beating_during(self.sharing.sink_reads.enter(1)).await;
         let (mut unmet, mut batches) =
             (Unmet { index: Index::new(&self.budget), count: 0 }, self.stored(table).await?);
         let mut keys = Vec::new();

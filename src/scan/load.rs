@@ -11,6 +11,7 @@ use super::{
     LOOKUP_KEYS, Range, Scanner,
     fingerprints::{SinkRows, Unmet, fingerprints, key_text},
     only_passing,
+    pages::{Pages, ScannedPage},
 };
 use crate::{
     model::{Advance, Changes, Op, TableId, Version},
@@ -58,14 +59,15 @@ impl Scanner {
 
         let is_lookback = job.range.lookback.is_some();
         let mut unmet = if job.compares { Some(self.unmet(table).await?) } else { None };
-        let mut pages = self.pages(table, job.range.clone(), job.version);
-        while let Some((mut parsed, last, rows)) = pages.try_next().await? {
+        let mut pages = Pages::new(self, table, job.range.clone(), job.version);
+        while let Some(ScannedPage { mut parsed, last, rows }) = pages.next().await? {
             if !is_lookback && job.range.from.is_none() {
                 parsed = only_passing(parsed);
             }
             unmet.iter_mut().try_for_each(|unmet| self.drop_equal(&mut parsed, unmet, job.ceiling))?;
             send(parsed, (!is_lookback).then_some(Advance::Page { last, rows: rows as u64 })).await?;
         }
+        drop(pages);
         if let Some(mut unmet) = unmet.filter(|unmet| unmet.count > 0) {
             let mut batches = self.stored(table).await?;
             while let Some(stored) = batches.try_next().await? {

@@ -3,6 +3,8 @@
 
 mod fingerprints;
 mod load;
+mod pages;
+mod sharing;
 pub(crate) mod sql;
 pub(crate) mod statements;
 mod verify;
@@ -12,18 +14,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use async_trait::async_trait;
 pub use fingerprints::fingerprints;
-use futures::{
-    StreamExt, TryStreamExt,
-    stream::{self, BoxStream},
-};
 pub use load::{Job, Step};
-use tokio::time::{Duration, Instant};
-pub use verify::{Difference, Verdict};
+pub use sharing::Sharing;
+pub use verify::{Difference, Verdict, Witness};
 
 use crate::{
     model::{Lookback, Op, TableId, TableSchema, Version},
     normalize::{Normalizer, Parsed},
-    platform::{Pulse, cpu},
+    platform::Pulse,
     schema::Catalog,
     sink::Reader,
     state::Budget,
@@ -40,6 +38,16 @@ pub const PAGE_ROWS: usize = 20_000;
 pub trait SourceDatabase: Send + Sync {
     /// The first rows of the range, in its order. Fewer than `limit` need not be the last.
     async fn page(&self, table: &TableSchema, range: &Range, limit: usize) -> Result<Page>;
+
+    /// Up to `count` places in a range that has no `until`, in its order and at least `rows` rows apart. Each is a
+    /// key or the start of one. There may be fewer than the range has room for, and there are none only near its end.
+    async fn boundaries(
+        &self,
+        table: &TableSchema,
+        range: &Range,
+        rows: usize,
+        count: usize,
+    ) -> Result<Vec<KeyText>>;
 
     /// The images of those of these rows that exist.
     async fn lookup(&self, table: &TableSchema, keys: &[KeyText]) -> Result<String>;
@@ -63,6 +71,8 @@ pub struct Range {
     pub lookback: Option<(Lookback, String)>,
     pub from: Option<KeyText>,
     pub after: Option<KeyText>,
+    /// The last place that it includes. Only with `after`, and in key order.
+    pub until: Option<KeyText>,
 }
 
 #[derive(Default)]
@@ -72,6 +82,8 @@ pub struct Page {
     pub rows: usize,
     /// The last row's place in the order.
     pub last: KeyText,
+    /// It had no room for another row.
+    pub is_full: bool,
 }
 
 #[derive(Clone)]
@@ -80,48 +92,15 @@ pub struct Scanner {
     pub reader: Option<Arc<dyn Reader>>,
     pub normalizer: Arc<Normalizer>,
     pub budget: Arc<Budget>,
-    pub rows_per_second: Option<u64>,
+    pub sharing: Arc<Sharing>,
     /// Beats with each answer from the database or the sink.
     pub pulse: Pulse,
 }
 
 impl Scanner {
-    /// Each page's rows at `version`, with its last place and its size. The next is read meanwhile.
-    fn pages(
-        &self,
-        table: TableId,
-        range: Range,
-        version: Version,
-    ) -> BoxStream<'static, Result<(Parsed, KeyText, usize)>> {
-        let most = self.rows_per_second.map_or(PAGE_ROWS, |rate| (rate as usize).min(PAGE_ROWS));
-        let reading = (self.clone(), range, most.min(100), Instant::now());
-        let pages = stream::try_unfold(reading, move |(scanner, mut range, limit, not_before)| async move {
-            tokio::time::sleep_until(not_before).await;
-            let began = Instant::now();
-            let page = scanner.database.page(scanner.normalizer.table(table), &range, limit).await?;
-            scanner.pulse.beat();
-            if page.rows == 0 {
-                return anyhow::Ok(None);
-            }
-            range.after = Some(page.last.clone());
-            let limit = (PAGE_BYTES * page.rows / page.images.len()).clamp(1, most);
-            let pause = scanner.rows_per_second.map_or(0.0, |rate| page.rows as f64 / rate as f64);
-            Ok(Some((page, (scanner, range, limit, began + Duration::from_secs_f64(pause)))))
-        });
-        let normalizer = self.normalizer.clone();
-        let parsed = pages.map_ok(move |page: Page| {
-            let normalizer = normalizer.clone();
-            cpu::spawn(move || Ok((normalizer.scanned(table, &page.images, version), page.last, page.rows)))
-        });
-        parsed.try_buffered(2).boxed()
-    }
-
     async fn look_up(&self, table: TableId, keys: &[KeyText], version: Version) -> Result<Parsed> {
-        let images = self.database.lookup(self.normalizer.table(table), keys).await?;
-        self.pulse.beat();
-        if let Some(rate) = self.rows_per_second {
-            tokio::time::sleep(Duration::from_secs_f64(keys.len() as f64 / rate as f64)).await;
-        }
+        let query = self.database.lookup(self.normalizer.table(table), keys);
+        let images = self.sharing.query(&self.pulse, keys.len(), query).await?;
         Ok(only_passing(self.normalizer.scanned(table, &images, version)))
     }
 }

@@ -5,7 +5,7 @@ use std::{pin::pin, sync::Arc};
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures::TryStreamExt;
-use tokio_postgres::types::Type;
+use tokio_postgres::{Row, types::Type};
 
 use super::{
     KeyText, PAGE_BYTES, Page, Range, SourceDatabase,
@@ -53,7 +53,10 @@ impl Sql {
             page.last = (columns.len()..row.len()).map(|at| row.try_get(at)).collect::<Result<_, _>>()?;
         }
         page.rows += images.rows;
-        page.images += &images.take()?;
+        match page.images.is_empty() {
+            true => page.images = images.take()?,
+            false => page.images += &images.take()?,
+        }
         Ok(())
     }
 
@@ -92,7 +95,28 @@ impl SourceDatabase for Sql {
                 self.select(table, &statement, max_bytes - page.images.len(), &mut page).await?;
             }
         }
+        page.is_full = page.rows >= limit || page.images.len() >= max_bytes;
         Ok(page)
+    }
+
+    async fn boundaries(
+        &self,
+        table: &TableSchema,
+        range: &Range,
+        rows: usize,
+        count: usize,
+    ) -> Result<Vec<KeyText>> {
+        for Statement { sql, parameters } in statements::boundaries(table, range, rows, count)? {
+            let found = self.database.query(&sql, &parameters).await;
+            let found =
+                found.with_context(|| format!("cannot read the keys of {} from the database", table.name))?;
+            if !found.is_empty() {
+                let place =
+                    |row: &Row| Ok((0..row.len()).map(|at| row.try_get(at)).collect::<Result<_, _>>()?);
+                return found.iter().map(place).collect();
+            }
+        }
+        Ok(Vec::new())
     }
 
     async fn lookup(&self, table: &TableSchema, keys: &[KeyText]) -> Result<String> {

@@ -1,19 +1,21 @@
-//! Compares a table with its source and writes nothing. A late change and a lost one look alike,
+//! Compares tables with their source and writes nothing. A late change and a lost one look alike,
 //! so a row is reported only if the mirror has stood still on it while the stream settled.
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
-use futures::{TryStreamExt, future::BoxFuture};
+use anyhow::{Result, anyhow};
+use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt, stream, stream::FuturesUnordered};
 use serde::Serialize;
 
 use super::{
     KeyText, LOOKUP_KEYS, Range, Scanner,
     fingerprints::{DOUBLED, fingerprints, key_text},
     only_passing,
+    pages::Pages,
 };
 use crate::{
-    model::{Key, TableId, Version},
+    model::{Key, TableId, TableSchema, Version},
     state::{Entry, Slot},
 };
 
@@ -52,110 +54,187 @@ struct Suspect {
     source: Option<Slot>,
 }
 
-/// Resolves once everything that the source committed before the call has had time to arrive.
-type Settle<'a> = &'a (dyn Fn() -> BoxFuture<'static, Result<()>> + Sync);
-type Report<'a> = &'a mut (dyn FnMut(Difference, &KeyText) -> Result<()> + Send);
+/// Whoever has asked for a verification.
+#[async_trait]
+pub trait Witness: Sync {
+    /// Resolves once everything that the source committed before the call has had time to reach these tables.
+    async fn settle(&self, tables: Vec<String>) -> Result<()>;
+
+    /// So many more rows of the source have been compared.
+    fn note_rows(&self, _rows: usize) {}
+
+    fn note_difference(&self, _table: &TableSchema, _difference: Difference, _key: &KeyText) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// One table's, while it goes on.
+struct Comparison {
+    table: TableId,
+    verdict: Verdict,
+    suspects: BTreeMap<Key, Suspect>,
+    confirmed: Vec<Suspect>,
+    failure: Option<anyhow::Error>,
+}
 
 impl Scanner {
-    pub async fn verify(&self, table: TableId, settle: Settle<'_>, report: Report<'_>) -> Result<Verdict> {
-        let schema = self.normalizer.table(table);
-        let seed = self.normalizer.seed();
-        let mut verdict = Verdict::default();
-        let mut suspects = BTreeMap::new();
+    /// Gives a verdict for each table, in their order. They wait for the stream together, unless they have too
+    /// many suspects to keep.
+    pub async fn verify(&self, tables: &[TableId], witness: &dyn Witness) -> Vec<Result<Verdict>> {
+        let at_once = self.sharing.connections.min(tables.len());
+        let mut unread = tables.iter();
+        let mut verdicts = BTreeMap::new();
+        while unread.len() > 0 {
+            let mut compared: Vec<Comparison> = Vec::new();
+            let mut comparing = FuturesUnordered::new();
+            loop {
+                let has_room = compared.iter().map(|it| it.suspects.len()).sum::<usize>() < SUSPECTS;
+                let free = if has_room { at_once - comparing.len() } else { 0 };
+                for &table in unread.by_ref().take(free) {
+                    comparing.push(self.compare(table, SUSPECTS / at_once, witness));
+                }
+                let Some(comparison) = comparing.next().await else { break };
+                compared.push(comparison);
+            }
+            self.recheck(&mut compared, witness).await;
+            verdicts
+                .extend(compared.into_iter().map(|it| (it.table, it.failure.map_or(Ok(it.verdict), Err))));
+        }
+        tables.iter().filter_map(|table| verdicts.remove(table)).collect()
+    }
+
+    async fn compare(&self, table: TableId, most_suspects: usize, witness: &dyn Witness) -> Comparison {
+        let mut comparison = Comparison {
+            table,
+            verdict: Verdict::default(),
+            suspects: BTreeMap::new(),
+            confirmed: Vec::new(),
+            failure: None,
+        };
+        comparison.failure = self.find_suspects(&mut comparison, most_suspects, witness).await.err();
+        comparison
+    }
+
+    async fn find_suspects(
+        &self,
+        comparison: &mut Comparison,
+        most: usize,
+        witness: &dyn Witness,
+    ) -> Result<()> {
+        let table = comparison.table;
+        let (schema, seed) = (self.normalizer.table(table), self.normalizer.seed());
         let mut unmet = self.unmet(table).await?;
-        let mut pages = self.pages(table, Range::default(), Version(0));
-        while let Some((parsed, ..)) = pages.try_next().await? {
-            let parsed = only_passing(parsed);
-            verdict.rows +=
+        let mut pages = Pages::new(self, table, Range::default(), Version(0));
+        while let Some(page) = pages.next().await? {
+            witness.note_rows(page.rows);
+            let parsed = only_passing(page.parsed);
+            comparison.verdict.rows +=
                 (parsed.letters.len() + parsed.changes.iter().map(|it| it.keys.len()).sum::<usize>()) as u64;
             for letter in &parsed.letters {
-                verdict.missing += 1;
-                report(Difference::Missing, &vec![letter.cause.clone()])?;
+                comparison.verdict.missing += 1;
+                witness.note_difference(schema, Difference::Missing, &vec![letter.cause.clone()])?;
             }
             for changes in &parsed.changes {
                 let pairs =
                     unmet.meet(&changes.keys)?.into_iter().zip(fingerprints(schema, &changes.rows, seed));
-                for (row, (mirror, read)) in
-                    pairs.enumerate().filter(|(_, (mirror, read))| mirror.map(|m| m.slot) != Some(read.slot))
-                {
-                    suspects.insert(
-                        changes.keys[row],
-                        Suspect {
-                            key: key_text(schema, &changes.rows, row),
-                            mirror,
-                            source: Some(read.slot),
-                        },
-                    );
+                for (row, (mirror, read)) in pairs.enumerate() {
+                    if mirror.map(|entry| entry.slot) != Some(read.slot) {
+                        let key = key_text(schema, &changes.rows, row);
+                        comparison
+                            .suspects
+                            .insert(changes.keys[row], Suspect { key, mirror, source: Some(read.slot) });
+                    }
                 }
             }
-            if suspects.len() >= SUSPECTS {
-                self.recheck(table, std::mem::take(&mut suspects), settle, report, &mut verdict).await?;
-            }
+            self.make_room(comparison, most, witness).await?;
         }
-        if unmet.count > 0 {
-            let mut batches = self.stored(table).await?;
-            while let Some(stored) = batches.try_next().await? {
-                for (row, mirror) in
-                    unmet.meet(&stored.keys)?.into_iter().enumerate().filter(|(_, mirror)| mirror.is_some())
-                {
-                    suspects.insert(
-                        stored.keys[row],
-                        Suspect { key: key_text(schema, &stored.rows, row), mirror, source: None },
-                    );
-                }
-                if suspects.len() >= SUSPECTS {
-                    self.recheck(table, std::mem::take(&mut suspects), settle, report, &mut verdict).await?;
+        drop(pages);
+        if unmet.count == 0 {
+            return Ok(());
+        }
+        let mut batches = self.stored(table).await?;
+        while let Some(stored) = batches.try_next().await? {
+            for (row, mirror) in unmet.meet(&stored.keys)?.into_iter().enumerate() {
+                if mirror.is_some() {
+                    let key = key_text(schema, &stored.rows, row);
+                    comparison.suspects.insert(stored.keys[row], Suspect { key, mirror, source: None });
                 }
             }
+            self.make_room(comparison, most, witness).await?;
         }
-        self.recheck(table, suspects, settle, report, &mut verdict).await?;
-        Ok(verdict)
+        Ok(())
     }
 
-    async fn recheck(
-        &self,
-        table: TableId,
-        mut suspects: BTreeMap<Key, Suspect>,
-        settle: Settle<'_>,
-        report: Report<'_>,
-        verdict: &mut Verdict,
-    ) -> Result<()> {
-        let mut confirmed = Vec::new();
+    async fn make_room(&self, comparison: &mut Comparison, most: usize, witness: &dyn Witness) -> Result<()> {
+        if comparison.suspects.len() >= most {
+            self.recheck(std::slice::from_mut(comparison), witness).await;
+        }
+        comparison.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Leaves none with a suspect, unless it has failed.
+    async fn recheck(&self, comparisons: &mut [Comparison], witness: &dyn Witness) {
         for _ in 0..ROUNDS {
-            if suspects.is_empty() {
+            let is_open = |it: &&mut Comparison| it.failure.is_none() && !it.suspects.is_empty();
+            let open: Vec<_> = comparisons.iter_mut().filter(is_open).collect();
+            if open.is_empty() {
                 break;
             }
-            settle().await?;
-            let mirror = self.mirror_rows(table, &suspects).await?;
-            let fingerprint = |key: &Key| mirror.get(key).map(|entry| entry.slot);
-            suspects.retain(|key, suspect| fingerprint(key) != suspect.source);
-            let source = self.source_rows(table, &suspects).await?;
-            for (key, suspect) in std::mem::take(&mut suspects) {
-                let now = Suspect {
-                    key: suspect.key,
-                    mirror: mirror.get(&key).copied(),
-                    source: source.get(&key).copied(),
-                };
-                if fingerprint(&key) == now.source {
-                    continue;
-                }
-                if now.mirror == suspect.mirror {
-                    confirmed.push(now)
-                } else {
-                    drop(suspects.insert(key, now))
-                }
+            let names = open.iter().map(|it| self.normalizer.table(it.table).name.to_string()).collect();
+            let settled = &witness.settle(names).await;
+            let mut looks = Vec::new();
+            for comparison in open {
+                looks.push(async move {
+                    comparison.failure = match settled {
+                        Ok(()) => self.look_again(comparison).await.err(),
+                        Err(error) => Some(anyhow!("{error:#}")),
+                    };
+                });
+            }
+            stream::iter(looks).buffer_unordered(self.sharing.connections).collect::<()>().await;
+        }
+        for comparison in comparisons.iter_mut().filter(|it| it.failure.is_none()) {
+            comparison.failure = self.conclude(comparison, witness).err();
+        }
+    }
+
+    /// Clears each suspect that is right by now, and confirms each that the mirror has stood still on.
+    async fn look_again(&self, comparison: &mut Comparison) -> Result<()> {
+        let Comparison { table, suspects, confirmed, .. } = comparison;
+        let mirror = self.mirror_rows(*table, suspects).await?;
+        let fingerprint = |key: &Key| mirror.get(key).map(|entry| entry.slot);
+        suspects.retain(|key, suspect| fingerprint(key) != suspect.source);
+        let source = self.source_rows(*table, suspects).await?;
+        for (key, suspect) in std::mem::take(suspects) {
+            let now = Suspect {
+                key: suspect.key,
+                mirror: mirror.get(&key).copied(),
+                source: source.get(&key).copied(),
+            };
+            if fingerprint(&key) == now.source {
+                continue;
+            }
+            if now.mirror == suspect.mirror {
+                confirmed.push(now);
+            } else {
+                suspects.insert(key, now);
             }
         }
-        verdict.changing += suspects.len() as u64;
+        Ok(())
+    }
+
+    fn conclude(&self, comparison: &mut Comparison, witness: &dyn Witness) -> Result<()> {
+        let Comparison { table, verdict, suspects, confirmed, .. } = comparison;
+        verdict.changing += std::mem::take(suspects).len() as u64;
         confirmed.sort_by(|a, b| a.key.cmp(&b.key));
-        for suspect in confirmed {
+        for suspect in confirmed.drain(..) {
             let (difference, count) = match (suspect.mirror, suspect.source) {
                 (None, _) => (Difference::Missing, &mut verdict.missing),
                 (_, None) => (Difference::Extra, &mut verdict.extra),
                 _ => (Difference::Differs, &mut verdict.differing),
             };
             *count += 1;
-            report(difference, &suspect.key)?;
+            witness.note_difference(self.normalizer.table(*table), difference, &suspect.key)?;
         }
         Ok(())
     }
@@ -165,6 +244,7 @@ impl Scanner {
         table: TableId,
         suspects: &BTreeMap<Key, Suspect>,
     ) -> Result<BTreeMap<Key, Entry>> {
+        let _turn = self.pulse.beating_during(self.sharing.sink_reads.enter(1)).await;
         let mut found = BTreeMap::<Key, Entry>::new();
         let mut batches = self.stored(table).await?;
         while let Some(stored) = batches.try_next().await? {

@@ -1,9 +1,16 @@
 //! The PostgreSQL sink against one-row statements, and scans against `COPY`.
 
-use std::{process::Command, time::Instant};
+use std::{
+    process::Command,
+    time::{Duration, Instant},
+};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, BufReader, copy_buf},
+    net::{TcpListener, TcpStream},
+};
 use tokio_postgres::NoTls;
 
 use crate::{
@@ -102,15 +109,67 @@ pub fn sink() {
     println!("  one-row statements take {theirs:.1} s, {:.1} times as long", theirs / ours);
 }
 
+fn fill_orders(rows: usize) {
+    sql(&format!(
+        "DROP TABLE IF EXISTS orders; {} INSERT INTO orders SELECT lpad(to_hex(n), 32, '0')::uuid, n % 100000, 'paid', n % 19,
+         n % 99700 / 100.0, 'leave at door ' || n % 1003, now(), now() FROM generate_series(1, {rows}) n",
+        ORDERS.schema().replace("TABLE", "UNLOGGED TABLE")
+    ));
+    sql("VACUUM ANALYZE orders");
+}
+
+/// The database's address, behind a relay that holds up whatever a client sends.
+fn delayed_by(delay: Duration) -> String {
+    let listener = RUNTIME.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+    let mut url = url::Url::parse(&url()).unwrap();
+    let port = url.port().unwrap();
+    url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
+    RUNTIME.spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            let server = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+            client.set_nodelay(true).and(server.set_nodelay(true)).unwrap();
+            let ((mut asked, mut replies), (answered, mut requests)) =
+                (client.into_split(), server.into_split());
+            tokio::spawn(async move {
+                copy_buf(&mut BufReader::with_capacity(1 << 20, answered), &mut replies).await
+            });
+            tokio::spawn(async move {
+                let mut buffer = vec![0; 1 << 16];
+                while let count @ 1.. = asked.read(&mut buffer).await? {
+                    tokio::time::sleep(delay).await;
+                    requests.write_all(&buffer[..count]).await?;
+                }
+                std::io::Result::Ok(())
+            });
+        }
+    });
+    url.into()
+}
+
+pub fn connections() {
+    const ROWS: usize = 1_000_000;
+    fill_orders(ROWS);
+    let folder = Folder::new(&ORDERS.schema());
+    for delay in [20, 200].map(Duration::from_millis) {
+        let url = delayed_by(delay);
+        let load = |connections: usize| {
+            folder.clear();
+            let settings = format!("DATABASE__URL={url} DATABASE__CONNECTIONS={connections}");
+            let usage = folder.start("run --until-caught-up", &settings).finish();
+            assert_eq!(folder.peer("check")["tally"], json!([ROWS, ROWS, 0]));
+            usage
+        };
+        let (one, eight) = (0..ROUNDS).map(|_| (load(1), load(8))).unzip();
+        let one = report(&format!("first load, {delay:?} a query"), ROWS, one);
+        let eight = report("the same on eight connections", ROWS, eight);
+        println!("  {:.1} times as fast", one.seconds / eight.seconds);
+    }
+}
+
 pub fn scan() {
     let schema = Shape { tables: 1, ..ORDERS }.schema();
     for (rows, rounds) in [(1_000_000, ROUNDS), (10_000_000, 1)] {
-        sql(&format!(
-            "DROP TABLE IF EXISTS orders; {} INSERT INTO orders SELECT lpad(to_hex(n), 32, '0')::uuid, n % 100000, 'paid', n % 19,
-             n % 99700 / 100.0, 'leave at door ' || n % 1003, now(), now() FROM generate_series(1, {rows}) n",
-            schema.replace("TABLE", "UNLOGGED TABLE")
-        ));
-        sql("VACUUM ANALYZE orders");
+        fill_orders(rows);
         let (folder, settings) = (Folder::new(&schema), format!("DATABASE__URL={}", url()));
         let (mut copies, mut loads, mut verifies) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..rounds {

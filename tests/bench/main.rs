@@ -43,6 +43,7 @@ fn main() {
         ("sorting", formats::sorting),
         ("postgres", database::sink),
         ("scan", database::scan),
+        ("connections", database::connections),
         ("cloud", cloud::sizes),
         ("cloud-1000", cloud::thousand_tables),
         ("cloud-history", cloud::long_histories),
@@ -147,14 +148,24 @@ fn kinesis() {
         stream.lock().unwrap().put(at % 64, &record, kinesis_stub::now());
     }
     let settings = format!("SOURCE__KIND=kinesis SOURCE__STREAM=s AWS_ENDPOINT_URL={address}");
-    let (files, shards) = (0..ROUNDS)
-        .map(|_| (catch_up(&folder, &workload, ""), catch_up(&folder, &workload, &settings)))
-        .unzip();
-    let (files, shards) = (report("files", records, files), report("Kinesis, 64 shards", records, shards));
-    println!(
-        "  Kinesis gets {:.0}% as many records from a CPU second",
-        100.0 * files.cpu_seconds / shards.cpu_seconds
-    );
+    stream.lock().unwrap().event_records = Some(1000);
+    let cases = [
+        ("files", String::new()),
+        ("Kinesis, 64 shards, polling", settings.clone()),
+        ("Kinesis, 64 shards, fan-out", format!("{settings} SOURCE__CONSUMER=c")),
+    ];
+    let mut runs = [(); 3].map(|()| Vec::new());
+    for _ in 0..ROUNDS {
+        for ((_, settings), runs) in cases.iter().zip(&mut runs) {
+            runs.push(catch_up(&folder, &workload, settings));
+        }
+    }
+    let mut of_files = None;
+    for ((name, _), runs) in cases.iter().zip(runs) {
+        let cpu_seconds = report(name, records, runs).cpu_seconds;
+        let share = *of_files.get_or_insert(cpu_seconds) / cpu_seconds;
+        println!("  {:.0}% as many records from a CPU second as from files", 100.0 * share);
+    }
 }
 
 fn freshness() {

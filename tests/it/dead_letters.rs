@@ -98,3 +98,15 @@ fn pieces_that_never_complete_expire_into_a_dead_letter() {
     assert_mentions(&causes(&project), &["never came"]);
     assert_eq!(project.status()["parked_pieces"], 0);
 }
+
+#[test]
+fn a_record_of_a_million_tiny_fields_is_a_letter_and_a_value_may_have_as_many() {
+    let project = Project::new("CREATE TABLE t (id int PRIMARY KEY, note jsonb)", "");
+    let fields = r#""a":0,"#.repeat(1_000_000);
+    project.mirror(&[
+        change("c", "t", 10, &format!(r#"{{{fields}"id":1}}"#)),
+        change("c", "t", 10, &format!(r#"{{"id":2,"note":{{{fields}"b":1}}}}"#)),
+    ]);
+    assert_eq!(project.versions("t"), [(2, 10)]);
+    assert_mentions(project.letters()[0]["cause"].as_str().unwrap(), &["more fields than the limit"]);
+}

@@ -223,3 +223,20 @@ fn a_stream_recreated_under_a_worker_is_read_anew_and_the_loss_repaired() {
     eventually("it is repaired", || project.versions("t") == [(1, 10), (7, 20), (8, 20)]);
     eventually("the old stream's trouble is over", || worker.status()["healthy"] == true);
 }
+
+#[test]
+fn an_exception_within_a_subscription_is_named_or_counted_and_loses_nothing() {
+    let (stream, project) = stubbed(1);
+    project.set("source.consumer = 'c'");
+    let mut stream = stream.lock().unwrap();
+    (0..3000).for_each(|id| stream.put(0, &upsert(id, 10), now()));
+    stream.shards[0].behind_ms = 1;
+    stream.event_records = Some(700);
+    stream.exceptions = ["KMSAccessDeniedException", "ResourceInUseException"].into();
+    drop(stream);
+    let worker = project.start();
+    worker.await_log("KMSAccessDeniedException: from the stub");
+    eventually("the other is a throttle", || worker.metric("source_throttles_total") == Some(1.0));
+    eventually("all is in", || worker.status()["records"]["applied"] == 3000);
+    assert_eq!(worker.status()["records"]["superseded"], 0);
+}

@@ -22,6 +22,7 @@ on_each!([postgres: Source::new, dsql: Source::under_dsql_rules], [
     a_rolled_back_table_repairs_itself_and_a_scheduled_verify_raises_the_alarm,
     a_composite_key_is_paged_and_looked_up_without_comparing_rows,
     no_start_waits_for_a_heartbeat_before_its_first_scan,
+    several_connections_read_each_row_once_whatever_the_key,
 ]);
 
 fn a_first_load_resumes_after_a_kill_and_a_row_deleted_meanwhile_stays_gone(new: New) {
@@ -278,4 +279,36 @@ fn check_gives_every_missing_grant_as_one_block_that_covers_later_tables() {
     source.database.sql(&block);
     source.database.sql(r#"CREATE TABLE "Sales".later (id int PRIMARY KEY)"#);
     assert_mentions(&source.project.exits(0, "check"), &["Sales.later", "marks can be written"]);
+}
+
+fn several_connections_read_each_row_once_whatever_the_key(new: New) {
+    // Rows this wide make pages of about 100, which end within each key column's runs. One numeric has two spellings.
+    let source = new(
+        "CREATE TABLE wide AS SELECT n, repeat('x', 20000) AS pad FROM generate_series(1, 700) n;
+         CREATE TABLE a (id uuid PRIMARY KEY, pad text); INSERT INTO a SELECT md5(n::text)::uuid, pad FROM wide;
+         CREATE TABLE b (x int, y text, n int, pad text, PRIMARY KEY (x, y, n));
+         INSERT INTO b SELECT n / 330, n / 40 % 9, n, pad FROM wide;
+         CREATE TABLE c (x numeric, n int, pad text, PRIMARY KEY (x, n));
+         INSERT INTO c SELECT round(n / 250, n % 2), n, pad FROM wide; DROP TABLE wide",
+        "database.connections = 8\ntables.include = ['a', 'b', 'c']",
+    );
+    assert_eq!(source.project.run().matches(r#""rows":700"#).count(), 3);
+    for tables in ["a", "b", "c", "a b c"] {
+        for verdict in source.project.json(&format!("verify {tables} --json")) {
+            assert_eq!((&verdict["rows"], &verdict["loading"]), (&700.into(), &false.into()), "{verdict}");
+        }
+    }
+}
+
+#[test]
+fn verify_waits_once_for_all_tables_and_says_which_is_still_loading() {
+    let setup = (0..9).map(|n| format!("CREATE TABLE t{n} (id int PRIMARY KEY);")).collect::<String>();
+    let source = Source::new(&setup, "");
+    source.project.run();
+    source.database.sql(&(0..9).map(|n| format!("INSERT INTO t{n} VALUES (1);")).collect::<String>());
+    source.database.sql("CREATE TABLE z (id int PRIMARY KEY)");
+    let report = source.project.env("RUST_LOG", "info").exits(3, "verify");
+    assert_eq!((report.matches("waiting for late").count(), report.matches("1 missing").count()), (1, 9));
+    assert_eq!(report.matches("; it is still loading").count(), 1);
+    assert_mentions(&report, &["public.z is still loading"]);
 }

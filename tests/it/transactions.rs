@@ -5,7 +5,10 @@ use std::{thread::sleep, time::Duration};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use serde_json::{Value, json};
 
-use crate::support::{Project, assert_mentions, eventually, records::change, services::Postgres};
+use crate::{
+    kinesis_faults::stubbed,
+    support::{Project, assert_mentions, eventually, kinesis_stub::now, records::change, services::Postgres},
+};
 
 const ACCOUNTS: &str = "CREATE TABLE t (id integer PRIMARY KEY, balance bigint)";
 const MILLISECOND: i64 = 1_000_000;
@@ -158,4 +161,34 @@ fn a_replayed_letter_that_fails_again_stays_though_newer_changes_are_held() {
     let worker = project.start();
     eventually("they are held", || worker.metric("records_read_total") == Some(2.0));
     assert_mentions(&project.exits(0, "dead-letters replay"), &["1 failed again"]);
+}
+
+#[test]
+fn a_start_in_mid_transaction_does_not_hold_up_the_cut() {
+    const WHOLE: &str = "commit = { consistency = 'transaction', allowed_lateness = '300ms' }";
+    let start = chrono::DateTime::from_timestamp(now() as i64 - 60, 0).unwrap();
+    // The first record has left the stream, came before the start, or was applied row by row.
+    for (age_seconds, settings) in
+        [(2.0 * 86_400.0, String::new()), (61.0, format!("source.start = '{start:?}'")), (1.0, String::new())]
+    {
+        let (stream, project) = stubbed(1);
+        project.write("schema.sql", ACCOUNTS);
+        project.set(&settings);
+        let [first, second] = transfer(((now() - age_seconds) * 1000.0) as i64, [(1, 5), (2, -5)]);
+        if age_seconds == 1.0 {
+            stream.lock().unwrap().put(0, &first, now());
+            project.run();
+        }
+        let time = (now() * 1000.0) as i64;
+        let [half, _] = transfer(time + 1, [(5, 1), (6, -1)]);
+        for record in [&[second, half][..], &transfer(time, [(3, 1), (4, -1)])].concat() {
+            stream.lock().unwrap().put(0, &record, now());
+        }
+        project.set(WHOLE);
+        let worker = project.start();
+        eventually("only the later half holds the cut", || {
+            worker.status()["cut_ts_ns"] == (time + 1) * MILLISECOND - 1
+        });
+        assert_eq!(project.versions("t").last().unwrap().0, 4);
+    }
 }

@@ -263,6 +263,7 @@ impl Process {
         Ok(scan::Page {
             images,
             rows: rows.len(),
+            is_full: rows.len() == limit,
             last: rows.last().iter().map(|row| row.id.to_string()).collect(),
         })
     }
@@ -272,7 +273,23 @@ impl Process {
 impl SourceDatabase for Process {
     async fn page(&self, table: &TableSchema, range: &Range, _: usize) -> Result<scan::Page> {
         let after = range.after.as_ref().map_or(-1, |key| key[0].parse().unwrap());
-        self.select(table, |row| row.id > after, 3).await
+        let until = range.until.as_ref().map(|key| key[0].parse().unwrap());
+        self.select(table, |row| row.id > after && until.is_none_or(|until| row.id <= until), 3).await
+    }
+
+    /// One stretch is shorter than a page, and one is longer.
+    async fn boundaries(
+        &self,
+        table: &TableSchema,
+        range: &Range,
+        _: usize,
+        _: usize,
+    ) -> Result<Vec<KeyText>> {
+        let after = range.after.as_ref().map_or(-1, |key| key[0].parse().unwrap());
+        let rows =
+            self.read(async { self.world.lock().checker.source_at(table_number(table), i64::MAX) }).await?;
+        let ahead = rows.into_iter().filter(|row| row.id > after);
+        Ok(ahead.skip(1).step_by(4).take(2).map(|row| vec![row.id.to_string()]).collect())
     }
 
     async fn lookup(&self, table: &TableSchema, keys: &[KeyText]) -> Result<String> {

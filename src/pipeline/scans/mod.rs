@@ -1,4 +1,4 @@
-//! Scans as the loop sees them. `planning` gives each its version, `running` reads one table at a time
+//! Scans as the loop sees them. `planning` gives each its version, `running` reads tables
 //! into the open batch, and `verifying` compares tables on a schedule.
 //!
 //! Only a table that is following is scanned. One that stops goes on from its cursor when it follows again.
@@ -8,14 +8,14 @@ mod running;
 mod verifying;
 mod watermarks;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use planning::{Plan, Planner};
 pub use running::Scanned;
 use running::{Ended, Runner};
+pub use verifying::Settling;
 use verifying::Verifier;
-pub use verifying::settled;
 
 use super::{
     Until,
@@ -27,7 +27,7 @@ use crate::{
     model::{TableId, TableName, Version},
     normalize::Normalizer,
     platform::Pulse,
-    scan::Scanner,
+    scan::{Scanner, Sharing},
     store::TableState,
 };
 
@@ -47,7 +47,7 @@ impl Scans {
             reader: context.abilities.reader.clone(),
             normalizer: normalizer.clone(),
             budget: context.budget.clone(),
-            rows_per_second: config.rows_per_second,
+            sharing: Sharing::new(config),
             pulse: Pulse::default(),
         };
         let verify_every =
@@ -130,7 +130,7 @@ impl Scans {
     }
 
     pub fn is_running(&self, table: TableId) -> bool {
-        self.runner.table().is_some_and(|running| running.id == table)
+        self.runner.is_running(table)
     }
 
     pub fn stop_unless_following(&mut self, roster: &Roster) {
@@ -150,12 +150,11 @@ impl Scans {
                 || doubt.is_some_and(|doubt| doubt.is_scan_due(newest));
             load.is_busy() || !load.loaded || is_due_again || self.planner.has_lookback(table.id())
         };
-        self.runner.table().is_some()
-            || roster.iter().filter(|table| !table.state().is_paused()).any(is_unfinished)
+        self.runner.is_busy() || roster.iter().filter(|table| !table.state().is_paused()).any(is_unfinished)
     }
 
-    /// The name of the table that is being scanned, and how far that has got.
-    pub fn describe(&self) -> Option<(String, String)> {
+    /// How far each table that is being scanned has got, by its name.
+    pub fn describe(&self) -> BTreeMap<String, String> {
         self.runner.describe()
     }
 
@@ -163,6 +162,6 @@ impl Scans {
     pub fn silent_for(&self, limit: Duration) -> impl Iterator<Item = (&'static str, &TableName)> {
         let scan = self.runner.silent_for(limit).map(|name| ("scan", name));
         let verification = self.verifier.as_ref().and_then(|verifier| verifier.silent_for(limit));
-        scan.into_iter().chain(verification.map(|name| ("verification", name)))
+        scan.chain(verification.map(|name| ("verification", name)))
     }
 }

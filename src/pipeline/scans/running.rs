@@ -1,8 +1,12 @@
-//! Runs one scan at a time, as a task whose steps the loop takes into the open batch.
+//! Runs as many scans as there are connections, each as a task whose steps the loop takes into the open batch.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use futures::{
+    FutureExt,
+    future::{join_all, select_all},
+};
 use indicatif::HumanCount;
 use tokio::{
     sync::mpsc,
@@ -24,7 +28,7 @@ const ESTIMATE_WITHIN: Duration = Duration::from_secs(2);
 pub struct Runner {
     context: Arc<Context>,
     scanner: Scanner,
-    running: Option<Running>,
+    running: Vec<Running>,
     /// The table whose scan last failed, and when.
     failed: Option<(TableName, Instant)>,
 }
@@ -39,6 +43,17 @@ struct Running {
     pulse: Pulse,
     steps: mpsc::Receiver<Step>,
     task: AbortOnDropHandle<Result<()>>,
+}
+
+impl Running {
+    async fn next(&mut self) -> Scanned {
+        if let Some(step) = self.steps.recv().await {
+            self.pulse.beat();
+            return Scanned::Step(Box::new(step));
+        }
+        let outcome = (&mut self.task).await.unwrap_or_else(|error| Err(error.into()));
+        Scanned::End(Ended { table: self.table.id, was_lookback: self.is_lookback, outcome })
+    }
 }
 
 pub enum Scanned {
@@ -60,27 +75,33 @@ pub struct Ended {
 
 impl Runner {
     pub fn new(context: Arc<Context>, scanner: Scanner) -> Self {
-        Self { context, scanner, running: None, failed: None }
+        Self { context, scanner, running: Vec::new(), failed: None }
     }
 
-    pub fn table(&self) -> Option<&TableSchema> {
-        self.running.as_ref().map(|running| &*running.table)
+    pub fn is_busy(&self) -> bool {
+        !self.running.is_empty()
+    }
+
+    pub fn is_running(&self, table: TableId) -> bool {
+        self.running.iter().any(|running| running.table.id == table)
     }
 
     pub fn stop_if(&mut self, matches: impl Fn(&TableSchema) -> bool) {
-        self.running.take_if(|running| matches(&running.table));
+        self.running.retain(|running| !matches(&running.table));
     }
 
     pub async fn next(&mut self) -> Scanned {
-        let Some(running) = &mut self.running else { return std::future::pending().await };
-        if let Some(step) = running.steps.recv().await {
-            running.pulse.beat();
-            return Scanned::Step(Box::new(step));
+        if self.running.is_empty() {
+            return std::future::pending().await;
         }
-        let outcome = (&mut running.task).await.unwrap_or_else(|error| Err(error.into()));
-        let ended = Ended { table: running.table.id, was_lookback: running.is_lookback, outcome };
-        self.running = None;
-        Scanned::End(ended)
+        let (scanned, at, _) =
+            select_all(self.running.iter_mut().map(|running| running.next().boxed())).await;
+        // The first that is ready wins, so this one goes to the back.
+        let running = self.running.remove(at);
+        if let Scanned::Step(_) = scanned {
+            self.running.push(running);
+        }
+        scanned
     }
 
     pub async fn start_next(
@@ -89,18 +110,22 @@ impl Runner {
         lookbacks: &BTreeMap<TableId, Version>,
         newest: Version,
     ) {
-        let is_resting = self.failed.as_ref().is_some_and(|(_, at)| at.elapsed() < REST_AFTER_FAILURE);
-        if self.running.is_some() || is_resting {
+        if self.failed.as_ref().is_some_and(|(_, at)| at.elapsed() < REST_AFTER_FAILURE) {
             return;
         }
         // Starting after the one that failed keeps it from holding up the others.
         tables.sort_by_key(|table| self.failed.as_ref().is_some_and(|(failed, _)| table.name() <= failed));
-        let mut schemas = tables.into_iter().filter_map(Table::schema);
-        let next = schemas.find_map(|table| {
+        let idle = tables.into_iter().filter_map(Table::schema).filter(|table| !self.is_running(table.id));
+        let jobs = idle.filter_map(|table| {
             Some((table.clone(), self.job(table, lookbacks.get(&table.id).copied(), newest)?))
         });
-        let Some((table, job)) = next else { return };
+        let free = self.scanner.sharing.connections - self.running.len();
+        let starting: Vec<_> = jobs.take(free).map(|(table, job)| self.start(table, job)).collect();
+        let started = join_all(starting).await;
+        self.running.extend(started);
+    }
 
+    async fn start(&self, table: Arc<TableSchema>, job: Job) -> Running {
         let is_lookback = job.range.lookback.is_some();
         let earlier_rows = self.committed_rows(&table.name).unwrap_or(0);
         let mut estimate = None;
@@ -113,16 +138,7 @@ impl Runner {
         let scanner = Scanner { pulse: pulse.clone(), ..self.scanner.clone() };
         let (out, steps) = mpsc::channel(1);
         let task = AbortOnDropHandle::new(tokio::spawn(async move { scanner.load(job, &out).await }));
-        self.running = Some(Running {
-            table,
-            is_lookback,
-            began: Instant::now(),
-            earlier_rows,
-            estimate,
-            pulse,
-            steps,
-            task,
-        });
+        Running { table, is_lookback, began: Instant::now(), earlier_rows, estimate, pulse, steps, task }
     }
 
     /// `lookback` is the version of one that is due.
@@ -141,7 +157,7 @@ impl Runner {
             let starts_over = compares
                 && table.key_columns().any(|column| matches!(column.kind, Kind::Timetz | Kind::Interval));
             let range =
-                Range { lookback: None, from: scan.from, after: scan.cursor.filter(|_| !starts_over) };
+                Range { from: scan.from, after: scan.cursor.filter(|_| !starts_over), ..Range::default() };
             return Some(Job {
                 table: table.id,
                 version: scan.version,
@@ -180,8 +196,11 @@ impl Runner {
         Ok(())
     }
 
-    pub fn describe(&self) -> Option<(String, String)> {
-        let running = self.running.as_ref()?;
+    pub fn describe(&self) -> BTreeMap<String, String> {
+        self.running.iter().filter_map(|running| self.progress_of(running)).collect()
+    }
+
+    fn progress_of(&self, running: &Running) -> Option<(String, String)> {
         let rows = self.committed_rows(&running.table.name)?;
         let rate = rows.saturating_sub(running.earlier_rows) as f64 / running.began.elapsed().as_secs_f64();
         let rest = running.estimate.filter(|&estimate| estimate > rows && rate > 0.0).map(|estimate| {
@@ -193,10 +212,8 @@ impl Runner {
         ))
     }
 
-    pub fn silent_for(&self, limit: Duration) -> Option<&TableName> {
-        self.running
-            .as_ref()
-            .filter(|running| running.pulse.silence() >= limit)
-            .map(|running| &running.table.name)
+    pub fn silent_for(&self, limit: Duration) -> impl Iterator<Item = &TableName> {
+        let silent = self.running.iter().filter(move |running| running.pulse.silence() >= limit);
+        silent.map(|running| &running.table.name)
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use futures::FutureExt;
+use async_trait::async_trait;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -15,7 +15,7 @@ use crate::{
         table::{Roster, Table},
     },
     platform::Pulse,
-    scan::Scanner,
+    scan::{Scanner, Witness},
     store::Store,
 };
 
@@ -84,22 +84,16 @@ impl Verifier {
     fn start(&self, table: &Table) -> Running {
         let pulse = Pulse::default();
         let scanner = Scanner { pulse: pulse.clone(), ..self.scanner.clone() };
-        let context = self.context.clone();
-        let settle = self.settle;
-        let (id, name) = (table.id(), table.name().to_string());
-        let task = tokio::spawn(async move {
-            let wait = || {
-                settled(
-                    context.lease.store.clone(),
-                    name.clone(),
-                    context.clock.clone(),
-                    settle,
-                    scanner.pulse.clone(),
-                )
-                .boxed()
-            };
-            Ok(scanner.verify(id, &wait, &mut |_, _| Ok(())).await?.differences())
-        });
+        let Context { lease, clock, .. } = &*self.context;
+        let settling = Settling {
+            store: lease.store.clone(),
+            clock: clock.clone(),
+            time: self.settle,
+            pulse: pulse.clone(),
+        };
+        let id = table.id();
+        let task =
+            tokio::spawn(async move { Ok(scanner.verify(&[id], &settling).await.remove(0)?.differences()) });
         Running { table: table.name().clone(), pulse, task: AbortOnDropHandle::new(task) }
     }
 
@@ -127,25 +121,28 @@ impl Verifier {
     }
 }
 
-/// Waits until the table holds all that reaches the stream within `settle` from now. With no
-/// worker running nothing more will come, so there is nothing to wait for.
-pub async fn settled(
-    store: Store,
-    table: String,
-    clock: Clock,
-    settle: Duration,
-    pulse: Pulse,
-) -> Result<()> {
-    let wanted = clock.now() + settle;
-    loop {
-        pulse.beat();
-        match store.manifest().await? {
-            Some(manifest) if manifest.main.checkpoint.read_to_for(&table).is_some_and(|at| at >= wanted) => {
+/// Waits until tables hold all that reaches the stream within `time` from now. With no worker running
+/// nothing more will come, so there is nothing to wait for.
+pub struct Settling {
+    pub store: Store,
+    pub clock: Clock,
+    pub time: Duration,
+    pub pulse: Pulse,
+}
+
+#[async_trait]
+impl Witness for Settling {
+    async fn settle(&self, tables: Vec<String>) -> Result<()> {
+        let wanted = self.clock.now() + self.time;
+        loop {
+            self.pulse.beat();
+            let Some(manifest) = self.store.manifest().await? else { return Ok(()) };
+            let has_all =
+                |table: &String| manifest.main.checkpoint.read_to_for(table).is_some_and(|at| at >= wanted);
+            if tables.iter().all(has_all) || !self.store.is_attended(&manifest, &self.clock) {
                 return Ok(());
             }
-            Some(manifest) if store.is_attended(&manifest, &clock) => {}
-            _ => return Ok(()),
+            sleep(Duration::from_millis(500)).await;
         }
-        sleep(Duration::from_millis(500)).await;
     }
 }

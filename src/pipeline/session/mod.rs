@@ -344,7 +344,7 @@ impl<'r> Session<'r> {
     fn report(&self) {
         let board = &self.context.board;
         report::post_tables(&self.context, self.roster);
-        report::post_scan(board, self.scans.as_ref().and_then(Scans::describe));
+        report::post_scan(board, &self.scans.as_ref().map(Scans::describe).unwrap_or_default());
         board.post(|status| status.shards = self.main.progress().report());
     }
 

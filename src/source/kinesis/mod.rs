@@ -1,8 +1,11 @@
 //! Reads every shard of a Kinesis stream at once. Order does not matter, so a child does not
 //! wait for its parents.
 
+mod diversion;
+mod events;
 mod fan_out;
 mod poll;
+mod reply;
 mod shard;
 mod stream;
 

@@ -2,11 +2,16 @@
 
 use std::time::Duration;
 
-use aws_sdk_kinesis::{operation::get_records::GetRecordsOutput, types::StartingPosition};
+use aws_sdk_kinesis::types::StartingPosition;
 use backon::Retryable;
+use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::shard::{Break, Reader, Shared};
+use super::{
+    diversion::Diversion,
+    reply::Reply,
+    shard::{Break, Reader, Shared},
+};
 use crate::platform::backoff;
 
 /// A shard allows five calls a second, shared by all its pollers.
@@ -30,26 +35,17 @@ impl Reader {
             let (asked_at, began) = (shared.clock.now(), Instant::now());
             let reply = self.get_records(&iterator, limit).await?;
             let (count, bytes) =
-                (reply.records.len(), reply.records.iter().map(|r| r.data.as_ref().len()).sum::<usize>());
+                (reply.records.len(), reply.records.iter().map(|r| r.data.len()).sum::<usize>());
             if let Some(fitting) = (REPLY_BYTES * count).checked_div(bytes) {
                 limit = fitting.clamp(10, 10_000) as i32;
             }
             expected_bytes = bytes.max(REPLY_BYTES);
             // A closed shard is not caught up: its children hold what follows.
-            let behind = reply.millis_behind_latest.filter(|_| reply.next_shard_iterator.is_some());
+            let behind = reply.behind_ms.filter(|_| reply.next.is_some());
             self.deliver(reply.records, behind, asked_at).await?;
             drop(memory);
-            match reply.next_shard_iterator {
-                Some(next) => iterator = next,
-                None => {
-                    return Ok(reply
-                        .child_shards
-                        .into_iter()
-                        .flatten()
-                        .map(|child| child.shard_id)
-                        .collect());
-                }
-            }
+            let Some(next) = reply.next else { return Ok(reply.children) };
+            iterator = next;
             // Past retention each reply costs a second call, which looks for a gap.
             let is_slow = (count == 0 && behind == Some(0)) || self.may_be_trimmed() || shared.is_second;
             tokio::time::sleep_until(began + if is_slow { IDLE_PACE } else { BUSY_PACE }).await;
@@ -64,11 +60,14 @@ impl Reader {
         Ok(reply.map_err(|error| Break::of("GetShardIterator", error))?.shard_iterator)
     }
 
-    pub async fn get_records(&self, iterator: &str, limit: i32) -> Result<GetRecordsOutput, Break> {
+    pub async fn get_records(&self, iterator: &str, limit: i32) -> Result<Reply, Break> {
         let Shared { client, stream_arn, board, .. } = &*self.shared;
         let attempt = || async {
             let request = client.get_records().stream_arn(stream_arn).shard_iterator(iterator).limit(limit);
-            request.send().await.map_err(|error| Break::of("GetRecords", error))
+            let body = Diversion::<Bytes>::new();
+            let sent = request.customize().interceptor(body.clone()).send().await;
+            sent.map_err(|error| Break::of("GetRecords", error))?;
+            Reply::read(&body.take().unwrap_or_default()).map_err(Break::Failed)
         };
         let retrying = attempt.retry(backoff()).when(|error| matches!(error, Break::Throttled));
         retrying.notify(|_, _| board.metrics.source_throttles.inc()).await

@@ -13,14 +13,14 @@ use aws_sdk_kinesis::{
     Client,
     error::ProvideErrorMetadata,
     primitives::DateTime,
-    types::{self, ShardIteratorType, StartingPosition},
+    types::{ShardIteratorType, StartingPosition},
 };
 use chrono::TimeDelta;
 use tokio::sync::mpsc::Sender;
 
-use super::stream::time;
+use super::reply::Entry;
 use crate::{
-    model::{Clock, Offset, Position, Record, SequenceNumber, ShardPosition, Start, Time},
+    model::{Clock, Offset, Position, Record, ShardPosition, Start, Time},
     observe::{Board, Trouble},
     platform::{aws::explain, back_off, backoff},
     source::{Event, Gap, Page, Reach},
@@ -83,14 +83,19 @@ impl Break {
         call: &str,
         error: impl ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
     ) -> Self {
-        match error.code().unwrap_or_default() {
-            "ExpiredIteratorException" => Self::Reopen,
+        Self::of_code(error.code().unwrap_or_default()).unwrap_or_else(|| Self::Failed(explain(call, error)))
+    }
+
+    /// None for a failure.
+    pub fn of_code(code: &str) -> Option<Self> {
+        match code {
+            "ExpiredIteratorException" => Some(Self::Reopen),
             "ProvisionedThroughputExceededException"
             | "KMSThrottlingException"
             | "LimitExceededException"
-            | "ResourceInUseException" => Self::Throttled,
-            "ResourceNotFoundException" => Self::NotFound,
-            _ => Self::Failed(explain(call, error)),
+            | "ResourceInUseException" => Some(Self::Throttled),
+            "ResourceNotFoundException" => Some(Self::NotFound),
+            _ => None,
         }
     }
 }
@@ -202,9 +207,9 @@ impl Reader {
         while let Some(current) = iterator {
             let reply = self.get_records(&current, 1).await?;
             if let Some(first) = reply.records.first() {
-                return Ok(SequenceNumber(first.sequence_number.clone()) <= *last);
+                return Ok(first.sequence <= *last);
             }
-            iterator = reply.next_shard_iterator.filter(|_| reply.millis_behind_latest != Some(0));
+            iterator = reply.next.filter(|_| reply.behind_ms != Some(0));
         }
         Ok(false)
     }
@@ -212,7 +217,7 @@ impl Reader {
     /// Sends a reply on as pages. `asked_at` is no later than when Kinesis made it.
     pub async fn deliver(
         &mut self,
-        records: Vec<types::Record>,
+        records: Vec<Entry>,
         behind_ms: Option<i64>,
         asked_at: Time,
     ) -> Result<(), Break> {
@@ -222,16 +227,16 @@ impl Reader {
         }
         self.replies += 1;
         self.end_trouble();
-        let (mut page, mut bytes, mut records) = (Vec::new(), 0, records.into_iter().peekable());
-        while let Some(record) = records.next() {
-            let arrived = record.approximate_arrival_timestamp.as_ref().map_or(asked_at, time);
-            let (sequence, data) = (SequenceNumber(record.sequence_number), record.data.into_inner());
+        let mut page = Vec::with_capacity(records.len().min(self.shared.max_page_records));
+        let (mut bytes, mut records) = (0, records.into_iter().peekable());
+        while let Some(Entry { sequence, arrived, data }) = records.next() {
+            let arrived = arrived.unwrap_or(asked_at);
             bytes += data.len();
             let is_full = bytes >= self.shared.page_bytes || page.len() + 1 == self.shared.max_page_records;
             if is_full || records.peek().is_none() {
                 (self.position.last, self.position.read_to) = (Some((sequence.clone(), arrived)), arrived);
             }
-            page.push(Record { data: data.into(), offset: Offset::Sequence(sequence, arrived) });
+            page.push(Record { data, offset: Offset::Sequence(sequence, arrived) });
             if is_full && records.peek().is_some() {
                 self.send_page(std::mem::take(&mut page), Reach::Behind(Some(arrived))).await?;
                 bytes = 0;

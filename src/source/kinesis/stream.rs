@@ -163,6 +163,6 @@ fn failure_on(
     if is_outage { Outage(error).into() } else { error }.context(call_made)
 }
 
-pub(super) fn time(time: &DateTime) -> Time {
+fn time(time: &DateTime) -> Time {
     Time::from_timestamp_millis((time.as_secs_f64() * 1000.0).round() as i64).unwrap_or_default()
 }

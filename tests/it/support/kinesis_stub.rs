@@ -22,6 +22,10 @@ pub struct Stream {
     pub failures: VecDeque<&'static str>,
     pub records_served: usize,
     pub subscriptions: usize,
+    /// A subscription then has events of this many records until the shard has no more.
+    pub event_records: Option<usize>,
+    /// Error codes that the next subscriptions end with.
+    pub exceptions: VecDeque<&'static str>,
 }
 
 #[derive(Default)]
@@ -128,16 +132,32 @@ impl Stream {
         }
     }
 
-    /// One event of a few records, after which the subscription ends as if its five minutes were up.
+    /// By default one event of a few records, after which the subscription ends as if its five minutes were up.
     fn subscription(&mut self, request: &Value) -> Result<Vec<u8>, &'static str> {
-        let iterator = self.iterator(request["ShardId"].as_str().unwrap(), &request["StartingPosition"])?;
-        let mut event: Value = serde_json::from_str(&self.records(&iterator, 5)?).unwrap();
-        let next: usize =
-            event["NextShardIterator"].as_str().unwrap().rsplit('/').next().unwrap().parse().unwrap();
-        event["ContinuationSequenceNumber"] =
-            next.checked_sub(1).map_or(BEFORE_FIRST.into(), sequence_number).into();
+        let mut iterator =
+            self.iterator(request["ShardId"].as_str().unwrap(), &request["StartingPosition"])?;
+        let mut frames = frame("event", "initial-response", "{}");
+        loop {
+            let reply = self.records(&iterator, self.event_records.unwrap_or(5))?;
+            let (records, rest) = reply.rsplit_once(r#","NextShardIterator""#).unwrap();
+            let rest: Value = serde_json::from_str(&format!(r#"{{"Next"{rest}"#)).unwrap();
+            let former = std::mem::replace(&mut iterator, rest["Next"].as_str().unwrap().into());
+            let next: usize = iterator.rsplit('/').next().unwrap().parse().unwrap();
+            let continuation = next.checked_sub(1).map_or(BEFORE_FIRST.into(), sequence_number);
+            let behind = &rest["MillisBehindLatest"];
+            let event = format!(
+                r#"{records},"ContinuationSequenceNumber":"{continuation}","MillisBehindLatest":{behind}}}"#
+            );
+            frames.extend(frame("event", "SubscribeToShardEvent", &event));
+            if self.event_records.is_none() || iterator == former {
+                break;
+            }
+        }
+        if let Some(code) = self.exceptions.pop_front() {
+            frames.extend(frame("exception", code, r#"{"message":"from the stub"}"#));
+        }
         self.subscriptions += 1;
-        Ok([frame("initial-response", "{}"), frame("SubscribeToShardEvent", &event.to_string())].concat())
+        Ok(frames)
     }
 
     fn records(&mut self, iterator: &str, limit: usize) -> Result<String, &'static str> {
@@ -165,7 +185,7 @@ fn sequence_number(at: usize) -> String {
 }
 
 /// A message of AWS's event stream encoding.
-fn frame(event: &str, payload: &str) -> Vec<u8> {
+fn frame(kind: &str, event: &str, payload: &str) -> Vec<u8> {
     let add_checksum = |bytes: &mut Vec<u8>| {
         let mut crc = flate2::Crc::new();
         crc.update(bytes);
@@ -173,7 +193,7 @@ fn frame(event: &str, payload: &str) -> Vec<u8> {
     };
     let mut headers = Vec::new();
     for (name, value) in
-        [(":message-type", "event"), (":event-type", event), (":content-type", "application/json")]
+        [(":message-type", kind), (&format!(":{kind}-type"), event), (":content-type", "application/json")]
     {
         const TEXT: u8 = 7;
         let parts = [

@@ -50,12 +50,10 @@ async fn full_scans(
             .map(|all| all.into_iter().map(|one| one.limited(PAGE_ROWS)).collect::<Vec<_>>())
     };
     let by_key = format!("Run ANALYZE {name}. If this stays, report it with this output.");
+    let rest = Range { after: Some(first.last.clone()), ..Range::default() };
     let mut kinds = vec![
-        (
-            "each page of a scan",
-            pages(&Range { after: Some(first.last.clone()), ..Range::default() })?,
-            by_key.clone(),
-        ),
+        ("each page of a scan", pages(&rest)?, by_key.clone()),
+        ("each walk over the keys", statements::boundaries(table, &rest, PAGE_ROWS, 1)?, by_key.clone()),
         ("each look-up by key", statements::lookups(table, &[first.last.clone(), first.last]), by_key),
     ];
     if let Some(lookback) = &table.lookback
