@@ -68,7 +68,7 @@ jobs:
           image=ghcr.io/${GITHUB_REPOSITORY,,}:${TAG#v}
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
           docker buildx imagetools create --tag "$image" "$image-x86_64" "$image-arm64"
-          digest=$(docker buildx imagetools inspect "$image" --format '{{.Manifest.Digest}}')
+          digest=$(docker buildx imagetools inspect "$image" --format '{{json .Manifest}}' | jq --raw-output .digest)
           sha256sum dsql-mirror-* >SHA256SUMS
           gh release create "$TAG" dsql-mirror-* SHA256SUMS --repo "$GITHUB_REPOSITORY" \
             --generate-notes --notes "Image: \`$image@$digest\`"

@@ -47,6 +47,11 @@ fn hash(
                 "{name} is in partition_by, and its hashes would make meaningless partitions"
             ));
         }
+        if table.sort_by.iter().any(|key| key.column == column.sink_name) {
+            return Err(format!(
+                "{name} is in sort_by, and Iceberg could never drop it for another key's hashes"
+            ));
+        }
         if settings.lookback.as_ref().is_some_and(|lookback| lookback.column == *name) {
             return Err(format!(
                 "{name} is the lookback's column, whose highest value the state store keeps"

@@ -8,7 +8,7 @@ use crate::support::{
     Project, REWRITE, SCHEMA, VECTORS, assert_mentions, eventually,
     http::request,
     on_each,
-    records::{History, TWO_TABLES, delete, upsert, versions},
+    records::{History, TWO_TABLES, change, delete, upsert, versions},
     services::{in_java_catalog, in_rest_catalog},
 };
 
@@ -138,14 +138,28 @@ fn a_row_keeps_its_lineage_wherever_it_is_moved_and_no_two_share_an_id() {
 }
 
 #[test]
+fn duckdb_tells_apart_the_vectors_in_one_file_whatever_their_lengths() {
+    let project =
+        Project::new(SCHEMA, "table.t.partition_by = ['truncate(100, id)']\ncommit.interval = '1h'");
+    project.set(VECTORS);
+    project.mirror(&Vec::from_iter((0..4000).map(|id| upsert(id, 10))));
+    let is_deleted = |id: &i64| (id + id / 100) % 100 < [90, 3, 3, 40, 3][(id / 100 % 5) as usize];
+    project.mirror(&Vec::from_iter((0..4000).filter(is_deleted).map(|id| delete(id, 20))));
+    assert_eq!(rows(&project), Vec::from_iter((0..4000).filter(|id| !is_deleted(id)).map(|id| (id, 10))));
+}
+
+#[test]
 fn a_vector_keeps_its_own_date_beside_an_older_one() {
-    let project = Project::new(SCHEMA, "commit.max_records = 10");
+    let project = Project::new(
+        SCHEMA,
+        "commit.max_records = 10\nsink = { purge_deleted_after = '190s', keep_snapshots = '0s' }",
+    );
     project.set(VECTORS);
     project.mirror(&Vec::from_iter((0..20).map(|id| upsert(id, 10))));
     project.mirror(&[delete(0, 20)]);
     sleep(Duration::from_secs(20));
     project.mirror(&[delete(1, 20), delete(10, 20)]);
-    project.set("sink = { purge_deleted_after = '20s', keep_snapshots = '0s' }");
+    project.set("sink.purge_deleted_after = '24s'");
     project.run();
     assert_eq!((rows(&project).len(), &facts(&project)["delete_files"]), (17, &json!(1)));
 }
@@ -168,14 +182,33 @@ fn rewriting_leaves_no_delete_file_in_any_snapshot_of_a_table_or_its_history() {
 }
 
 #[test]
+fn rewriting_trims_a_history_of_more_files_than_one_step_takes() {
+    let project = Project::new(SCHEMA, "table.t.history = true\ncommit.interval = '1h'");
+    project.set(REWRITE);
+    // Files are merged only when there are eight of like size.
+    for (first, rows) in (0..10).map(|round| (round * 100_000, if round < 7 { 2 } else { 20_000 })) {
+        let noise = |id| json!({"id": id, "note": format!("{:x}", rand::random::<u128>())}).to_string();
+        let others = (first + 1..first + rows).map(|id| change("u", "t", 10, &noise(id)));
+        project.mirror(&Vec::from_iter(others.chain([upsert(first, 10), upsert(first, 20)])));
+    }
+    assert_eq!(project.outside("facts", "public.t_history")[0]["data_files"], 10);
+    project.set("table.t.keep_history = '1d'");
+    project.run();
+    let query = "SELECT count(*) - count(DISTINCT id) AS old, count(*) AS all FROM public.t_history";
+    let found = project.readers(&["query", &project.catalog.to_string(), query, "public.t_history"]);
+    assert_eq!(found, [json!({"old": 0, "all": 60_014})]);
+}
+
+#[test]
 fn rewriting_splits_a_large_file_and_then_writes_only_the_part_that_changes() {
     const ROWS: i64 = 280_000;
     let project = Project::new(SCHEMA, "commit.interval = '1h'\nlimits.memory = '2GiB'");
     project.mirror(&Vec::from_iter((0..ROWS).map(|id| upsert(id, 10))));
     assert_eq!(facts(&project)["data_files"], 1);
     project.set(REWRITE);
-    project.mirror(&[delete(0, 20)]);
+    project.run();
     assert_eq!(facts(&project)["data_files"], 3);
+    project.mirror(&[delete(0, 20)]);
 
     project.set("commit.interval = '200ms'");
     let worker = project.start();

@@ -336,6 +336,7 @@ fn what_cannot_be_hashed_is_refused_with_the_reason_and_without_the_key() {
     for (settings, why) in [
         ("table.t.hash_columns = ['id']", "in the primary key"),
         ("table.t = { hash_columns = ['age'], partition_by = ['bucket(4, age)'] }", "in partition_by"),
+        ("table.t = { hash_columns = ['age'], sort_by = ['age'] }", "in sort_by"),
         (
             "table.t = { hash_columns = ['age'], lookback = { column = 'age', overlap = 5 } }",
             "lookback's column",

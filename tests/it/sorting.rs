@@ -78,11 +78,13 @@ fn rows_that_change_during_a_sort_are_found_in_their_new_places(deletes: &str) {
     project.feed(&[delete(3, 20), row(17, 20)]);
     eventually("the commit is done", || worker.status()["records"]["applied"] == 42);
     holds.set(false);
-    eventually("it is committed", || facts(&project)["metadata"].to_string().contains("\"replace\""));
+    // With `rewrite` it has lost to the commit, whose own rewriting has sorted what it touched.
+    eventually("a file is sorted", || facts(&project)["files"].to_string().contains(r#""sort_order":1"#));
     project.feed(&[delete(39, 30)]);
     eventually("the index has followed", || worker.status()["records"]["applied"] == 43);
     let wanted = (0..39).filter(|id| *id != 3).map(|id| (id, if id == 17 { 20 } else { 10 }));
     assert_eq!(versions(&project.outside("rows", "public.t")), Vec::from_iter(wanted));
+    assert_eq!(facts(&project)["metadata"].to_string().contains("\"replace\""), deletes != "rewrite");
     assert_eq!(worker.log().matches("\"opened\"").count(), 1, "the index was not rebuilt");
 }
 

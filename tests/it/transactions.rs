@@ -168,9 +168,11 @@ fn a_start_in_mid_transaction_does_not_hold_up_the_cut() {
     const WHOLE: &str = "commit = { consistency = 'transaction', allowed_lateness = '300ms' }";
     let start = chrono::DateTime::from_timestamp(now() as i64 - 60, 0).unwrap();
     // The first record has left the stream, came before the start, or was applied row by row.
-    for (age_seconds, settings) in
-        [(2.0 * 86_400.0, String::new()), (61.0, format!("source.start = '{start:?}'")), (1.0, String::new())]
-    {
+    for (age_seconds, settings) in [
+        (2.0 * 86_400.0, String::new()),
+        (3600.0, format!("source.start = '{start:?}'")),
+        (1.0, String::new()),
+    ] {
         let (stream, project) = stubbed(1);
         project.write("schema.sql", ACCOUNTS);
         project.set(&settings);

@@ -9,7 +9,7 @@ import time
 import urllib.request
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +78,7 @@ def by_spark(scratch: Path) -> Iterator[Read]:
 
 
 @contextmanager
-def by_clickhouse(_: Path) -> Iterator[Read]:
+def by_clickhouse(scratch: Path) -> Iterator[Read]:
     import chdb
 
     def read(metadata: Path) -> pa.Table:
@@ -86,7 +86,9 @@ def by_clickhouse(_: Path) -> Iterator[Read]:
         reply = chdb.query(f"SELECT * FROM {table} SETTINGS output_format_arrow_string_as_string = 0", "Arrow")
         return pa.ipc.open_file(reply.bytes()).read_all()
 
-    yield read
+    # It reads only below the working folder.
+    with chdir(scratch):
+        yield read
 
 
 def ask_trino(port: int, statement: str) -> None:

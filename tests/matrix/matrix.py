@@ -55,7 +55,9 @@ def mirror(workload: Path, scratch: Path, deletes: str, is_partitioned: bool, is
     summaries = [snapshot["summary"] for snapshots in histories for snapshot in snapshots]
     has_deletes = any(snapshots[-1]["summary"]["total-delete-files"] != "0" for snapshots in histories)
     assert has_deletes == (deletes != "rewrite"), name
-    assert not is_compacted or any(summary["operation"] == "replace" for summary in summaries), name
+    # Commits that rewrite files also merge them, and leave a compaction nothing to do.
+    has_merged = deletes == "rewrite" or any(summary["operation"] == "replace" for summary in summaries)
+    assert has_merged or not is_compacted, name
     return Cell(name, deletes, tables)
 
 

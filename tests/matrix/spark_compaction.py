@@ -27,7 +27,7 @@ def await_committed(folder: Path, worker: subprocess.Popen[bytes], records: int)
 def try_compacting(spark: Any) -> bool:
     """Spark gives up if a commit of ours has deleted from one of its inputs."""
     try:
-        spark.sql(f"CALL lake.system.rewrite_data_files('{TABLE}', options => map('rewrite-all', 'true'))")
+        spark.sql(f"CALL lake.system.rewrite_data_files(table => '{TABLE}', options => map('rewrite-all', 'true'))")
     except Exception as error:
         assert "Cannot commit" in str(error), error
         return False

@@ -1,11 +1,13 @@
 //! Rewrites files beside the commits. Rows that are deleted meanwhile are deleted again in the
-//! new file when it is committed, so a rewrite never loses to a steady writer.
+//! new file when it is committed, so a rewrite never loses to a steady writer. With `deletes = "rewrite"` it can,
+//! and the next one then leaves the busy files alone.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 use anyhow::Result;
 use iceberg::spec::{Literal, Operation, PrimitiveLiteral};
 use roaring::RoaringBitmap;
+use tokio::time::Instant;
 
 use super::{
     catalog::BEGAN_AT,
@@ -25,6 +27,7 @@ use crate::{
 /// Commits wait while the index follows the rows that were moved, so few move at once.
 const MAX_ROWS: u64 = 2 << 20;
 const MAX_OUTPUTS: usize = 512;
+const SPARE_BUSY_FILES_FOR: Duration = Duration::from_secs(300);
 
 impl Table {
     pub fn plan_compaction(&self, is_behind: bool) -> Vec<Inputs> {
@@ -37,7 +40,9 @@ impl Table {
             .mul_f64(0.8);
         let overdue_before = (self.context.clock.now() - allowed).timestamp();
         let mut partitions: HashMap<_, Vec<_>> = HashMap::new();
-        for (&id, data) in &self.inventory.data {
+        let lost = self.upkeep.lost_compaction.filter(|(_, at)| at.elapsed() < SPARE_BUSY_FILES_FOR);
+        let is_at_rest = |data: &Data| lost.is_none_or(|(sequence, _)| data.entry.sequence < sequence);
+        for (&id, data) in self.inventory.data.iter().filter(|(_, data)| is_at_rest(data)) {
             let file = &data.entry.file;
             partitions.entry((data.entry.spec_id, file.partition())).or_default().push(Candidate {
                 id,
@@ -88,11 +93,24 @@ impl Table {
     /// `began` is when the rewriting did, in seconds, and `sequence` what its files are named for.
     pub async fn commit_compaction(
         &mut self,
-        outputs: Vec<Rewritten>,
+        mut outputs: Vec<Rewritten>,
         began: i64,
         sequence: i64,
         writer: &Writer,
     ) -> Result<Option<Moves>, Failure> {
+        if self.schema.deletes == Deletes::Rewrite {
+            // Taking a replaced input's rows out again would be to write the output anew, while commits wait.
+            let is_lost = |output: &mut Rewritten| {
+                output.inputs.files.iter().any(|(id, _)| !self.inventory.data.contains_key(id))
+            };
+            for lost in Vec::from_iter(outputs.extract_if(.., is_lost)) {
+                self.count_writes(0, lost.inputs.rows());
+                self.upkeep.lost_compaction = Some((sequence, Instant::now()));
+            }
+            if outputs.is_empty() {
+                return Ok(None);
+            }
+        }
         let mut draft = self.draft(writer);
         draft.remarks.insert(BEGAN_AT.into(), sequence.to_string());
         let (mut dead, mut added) = (Positions::new(), Vec::new());
@@ -104,7 +122,7 @@ impl Table {
                 dead.extend((!gone.is_empty()).then_some((id, gone)));
             }
         }
-        added.extend(self.removal(&draft, dead, began).await?.apply(&mut draft));
+        self.removal(&draft, dead, began).await?.apply(&mut draft);
         match self.publish(draft, Operation::Replace, self.builder(), &[]).await {
             Ok(()) => {}
             Err(Failure::Overtaken(_)) => return self.refresh(writer).await,

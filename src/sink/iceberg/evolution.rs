@@ -7,7 +7,7 @@ use iceberg::spec::{FormatVersion, NestedField, Schema, TableMetadata, TableMeta
 
 use super::{
     catalog::Loaded,
-    layout::{OWNER, can_identify, iceberg_type, own_columns},
+    layout::{DELETE_MODE, OWNER, can_identify, iceberg_type, own_columns},
     order, row_lineage,
     spec::{numbered, spec},
 };
@@ -113,8 +113,12 @@ pub fn evolve(
         (PROVENANCE, plan.provenance.to_json()),
         (FORMAT, THIS_FORMAT.to_string()),
     ];
-    let changed =
-        properties.into_iter().filter(|(name, value)| metadata.properties().get(*name) != Some(value));
+    // So that another engine's `DELETE` leaves no delete file either.
+    let mode = (table.deletes == Deletes::Rewrite).then(|| (DELETE_MODE, "copy-on-write".to_owned()));
+    let changed = properties
+        .into_iter()
+        .chain(mode)
+        .filter(|(name, value)| metadata.properties().get(*name) != Some(value));
     let changed: HashMap<_, _> = changed.map(|(name, value)| (name.to_owned(), value)).collect();
     let id = |at: usize| current.as_struct().fields()[at].id;
     Ok(Evolution {

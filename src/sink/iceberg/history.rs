@@ -11,10 +11,13 @@ use super::{
     table::{Failure, Table},
 };
 use crate::{
-    model::{Cell, Cells, KeySeed, Version, versions_of},
-    sink::{Selection, Versions, Writer},
+    model::{Cell, Cells, Deletes, KeySeed, Version, versions_of},
+    sink::{Selection, Versions, Writer, trim_schedule::TrimSchedule},
     state::Newest,
 };
+
+/// Commits wait while these files are written.
+const REWRITTEN_IN_A_STEP: usize = 8;
 
 impl Table {
     /// Of a column of integers or timestamps. Only a file that has no bounds is read.
@@ -82,18 +85,28 @@ impl Table {
         }
     }
 
-    /// They leave the files as any deleted row does.
-    pub async fn commit_trim(&mut self, superseded: Positions, writer: &Writer) -> Result<(), Failure> {
+    /// They leave the files as any deleted row does. Returns those that it has left for a later step.
+    pub async fn commit_trim(
+        &mut self,
+        mut superseded: Positions,
+        writer: &Writer,
+    ) -> Result<Positions, Failure> {
         if superseded.is_empty() {
-            return Ok(());
+            return Ok(superseded);
         }
+        let rewrites = self.schema.deletes == Deletes::Rewrite;
+        let first_left = superseded.keys().nth(REWRITTEN_IN_A_STEP).copied().filter(|_| rewrites);
+        let rest = first_left.map(|id| superseded.split_off(&id)).unwrap_or_default();
         let mut draft = self.draft(writer);
         let moved = self.removal(&draft, superseded, draft.now.timestamp()).await?.apply(&mut draft);
         let operation = if moved.is_empty() { Operation::Delete } else { Operation::Overwrite };
         match self.publish(draft, operation, self.builder(), &[]).await {
-            Err(Failure::Overtaken(_)) => self.refresh(writer).await.map(drop),
+            Err(Failure::Overtaken(_)) => {
+                self.upkeep.trim_schedule = TrimSchedule::default();
+                self.refresh(writer).await.map(|_| Positions::new())
+            }
             Err(Failure::InDoubt(error)) => Err(Failure::Stale(error)),
-            outcome => outcome,
+            outcome => outcome.map(|()| rest),
         }
     }
 }

@@ -20,6 +20,7 @@ use super::{
 use crate::model::{Column, Deletes, Kind, RESCUED_COLUMN, TableSchema, VERSION_COLUMN};
 
 pub const OWNER: &str = "dsql-mirror.owner";
+pub const DELETE_MODE: &str = "write.delete.mode";
 
 /// How a table's rows go into, and come out of, its data files.
 pub struct Layout {
@@ -166,10 +167,7 @@ pub fn new_table(table: &TableSchema, mirror: &str) -> Result<NewTable> {
     let format = if table.deletes == Deletes::Vector { FormatVersion::V3 } else { FormatVersion::V2 };
     let properties = [
         (OWNER, mirror),
-        (
-            "write.delete.mode",
-            if table.deletes == Deletes::Rewrite { "copy-on-write" } else { "merge-on-read" },
-        ),
+        (DELETE_MODE, "merge-on-read"),
         ("write.parquet.compression-codec", "zstd"),
         ("write.metadata.previous-versions-max", "10"),
         ("write.metadata.delete-after-commit.enabled", "true"),

@@ -200,6 +200,12 @@ impl Sink for Iceberg {
         } else if table.deletes == Deletes::Rewrite && loaded.metadata.format_version() == FormatVersion::V3 {
             tracing::warn!("{} stays Iceberg v3 without its vectors, so Athena cannot read it", table.target);
         }
+        if table.deletes == Deletes::Rewrite && self.context.is_s3_tables {
+            tracing::warn!(
+                "turn off S3 Tables' compaction of {}, which would join the files that deletes = \"rewrite\" keeps small",
+                table.target
+            );
+        }
         Ok(Some(Fit { rows, ..evolution.fit }))
     }
 

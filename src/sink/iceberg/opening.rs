@@ -101,7 +101,7 @@ impl Table {
             claimed.erased_versions =
                 table.rewrite_without(&mut draft, &terms.erased, writer.seed, &mut beat).await?;
         }
-        let has_converted = table.convert_deletes(&mut draft, beat).await?;
+        let has_converted = table.convert_files(&mut draft, beat).await?;
         if !schema.is_history() {
             found(Found::Count(draft.inventory.live_rows() as usize))?;
             let all = draft.inventory.data.clone().into_iter().collect();
@@ -128,6 +128,10 @@ impl Table {
             return Err(table.discard(&draft, error).await.into_error());
         }
         table.publish(draft, operation, builder, &[]).await.map_err(Failure::into_error)?;
+        ensure!(
+            table.loaded.metadata.format_version() == table.layout.format,
+            "the table was upgraded meanwhile"
+        );
         table.layout = Arc::new(Layout::new(schema, &table.loaded.metadata)?);
         if terms.drops_the_past() {
             claimed.still_held = table.drop_the_past(writer).await?;

@@ -82,22 +82,23 @@ impl Table {
         Ok(removal)
     }
 
-    /// Replaces the delete files that an earlier setting has left. Returns whether there were any.
-    /// `beat` is called as the work goes on.
-    pub async fn convert_deletes(
+    /// Replaces the files that an earlier setting or another engine has left, and that do not suit this setting.
+    /// Returns whether there were any. `beat` is called as the work goes on.
+    pub async fn convert_files(
         &self,
         draft: &mut Draft,
         mut beat: impl FnMut() -> Result<()>,
     ) -> Result<bool> {
-        let (suits, at_once): (fn(&[Deletion]) -> bool, _) = match self.schema.deletes {
-            Deletes::Position => return Ok(false),
-            Deletes::Vector => {
-                (|all| all.len() <= 1 && all.iter().all(|it| deletes::is_vector(&it.entry)), 1024)
-            }
-            Deletes::Rewrite => (<[Deletion]>::is_empty, 2),
+        let suits = |data: &Data| match (self.schema.deletes, &data.deletes[..]) {
+            (Deletes::Position, _) | (Deletes::Vector, []) => true,
+            (Deletes::Vector, [only]) => deletes::is_vector(&only.entry),
+            // A commit might not have the time to split them all.
+            (Deletes::Rewrite, []) => data.entry.file.record_count() <= policy::SMALL_FILE_ROWS,
+            _ => false,
         };
-        let unsuited = draft.inventory.data.iter().filter(|(_, data)| !suits(&data.deletes));
+        let unsuited = draft.inventory.data.iter().filter(|(_, data)| !suits(data));
         let unsuited: Vec<_> = unsuited.map(|(id, _)| *id).collect();
+        let at_once = if self.schema.deletes == Deletes::Rewrite { 2 } else { 1024 };
         for files in unsuited.chunks(at_once) {
             let no_more_rows = files.iter().map(|id| (*id, RoaringBitmap::new())).collect();
             self.removal(draft, no_more_rows, draft.now.timestamp()).await?.apply(draft);
@@ -124,17 +125,21 @@ impl Table {
     async fn replace_vectors(
         &self,
         draft: &Draft,
-        touched: Vec<Touched>,
+        mut touched: Vec<Touched>,
         since: i64,
     ) -> Result<Vec<(FileId, Data)>> {
+        let since = |data: &Data| data.deletes.iter().map(|deletion| deletion.since).fold(since, i64::min);
+        touched.sort_by_key(|file| since(&file.data));
         let vector = |Touched { data, .. }: &Touched| vectors::Vector {
             target: data.path().to_owned(),
             partition: data.partition(),
             rows: Arc::new(data.deleted.clone()),
-            since: data.deletes.iter().map(|deletion| deletion.since).fold(since, i64::min),
+            since: since(data),
         };
         let all: Vec<_> = touched.iter().map(vector).collect();
-        let written = vectors::write(&self.files, &draft.names, &all).await?;
+        // A row may then be purged this much early, or be known as purged this much late.
+        let period = self.context.config.purge_deleted_after / 10;
+        let written = vectors::write(&self.files, &draft.names, &all, period).await?;
         let mut changed = Vec::new();
         for ((Touched { id, mut data, .. }, vector), file) in touched.into_iter().zip(all).zip(written) {
             let entry = draft.entry(file, data.entry.spec_id);
@@ -154,12 +159,9 @@ impl Table {
         let mut jobs: Vec<Inputs> = Vec::new();
         for Touched { id, data, .. } in touched {
             let partition = data.partition();
-            // Joining it to another would cost a sorted file its order.
             let joins = |job: &&mut Inputs| {
                 let bytes = job.bytes() + data.entry.file.file_size_in_bytes();
                 policy::fits_a_small_file(job.rows() + data.live_rows(), bytes)
-                    && !self.is_sorted(&data)
-                    && !self.is_sorted(&job.files[0].1)
             };
             match jobs.iter_mut().rfind(|job| job.partition == partition).filter(joins) {
                 Some(job) => job.files.push((id, Arc::new(data))),
@@ -173,7 +175,11 @@ impl Table {
                 let bytes = ((inputs.bytes() * INFLATION) as usize + WRITER_BYTES).min(to.group_bytes);
                 let _turn = self.context.rewriting.enter(bytes).await;
                 let spec_id = inputs.partition.spec_id;
-                let files = inputs.copy(to).await?.files;
+                // A compaction would never get to sort a file that every commit replaces.
+                let files = match policy::fits_a_small_file(inputs.rows(), inputs.bytes()) {
+                    true => inputs.sort(to, self.context.spill_folder.clone()).await?.files,
+                    false => inputs.copy(to).await?.files,
+                };
                 anyhow::Ok(files.into_iter().map(|file| (file, spec_id)).collect::<Vec<_>>())
             });
         }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use arrow_array::RecordBatch;
+use arrow_array::{RecordBatch, cast::AsArray};
 use arrow_ipc::{reader::StreamReader, writer::StreamWriter};
 use arrow_row::{OwnedRow, RowConverter, Rows, SortField};
 use arrow_schema::{SchemaRef, SortOptions};
@@ -43,9 +43,8 @@ pub struct Sorter {
     unsorted: Vec<RecordBatch>,
     unsorted_bytes: usize,
     spilled: Vec<Run>,
-    /// Of the largest batch of each spilled run.
+    /// Of the largest batch of each spilled run but the first, which may be one that others were merged into.
     merge_bytes: usize,
-    batch_rows: usize,
 }
 
 impl Sorter {
@@ -70,7 +69,6 @@ impl Sorter {
             unsorted_bytes: 0,
             spilled: Vec::new(),
             merge_bytes: 0,
-            batch_rows: 1,
         })
     }
 
@@ -97,21 +95,30 @@ impl Sorter {
 
     fn take_run(&mut self) -> Result<Run> {
         let batches = std::mem::take(&mut self.unsorted);
-        let bytes = std::mem::take(&mut self.unsorted_bytes);
+        self.unsorted_bytes = 0;
         let keys = batches.iter().map(|batch| self.keys.of(batch)).collect::<Result<Vec<_>>>()?;
         let mut places = Vec::new();
         for (at, batch) in batches.iter().enumerate() {
             places.extend((0..batch.num_rows()).map(|row| (at, row)));
         }
         places.sort_by_key(|&(at, row)| keys[at].row(row));
-        if !places.is_empty() {
-            self.batch_rows = (places.len() * (self.run_bytes / BATCHES_IN_A_RUN) / bytes).clamp(1, 8192);
-        }
-        let batch_rows = self.batch_rows;
-        Ok(Box::new((0..places.len()).step_by(batch_rows).map(move |first| {
-            let end = places.len().min(first + batch_rows);
-            Ok(interleave_record_batch(&Vec::from_iter(&batches), &places[first..end])?)
+        let sizes: Vec<_> = batches.iter().map(row_sizes).collect();
+        let batch_bytes = self.batch_bytes();
+        let mut first = 0;
+        Ok(Box::new(std::iter::from_fn(move || {
+            let (mut end, mut bytes) = (first, 0);
+            while let Some(&(at, row)) = places.get(end).filter(|_| bytes < batch_bytes) {
+                bytes += sizes[at][row];
+                end += 1;
+            }
+            let taken = &places[std::mem::replace(&mut first, end)..end];
+            (!taken.is_empty()).then(|| Ok(interleave_record_batch(&Vec::from_iter(&batches), taken)?))
         })))
+    }
+
+    /// A batch ends with the row that takes it past this.
+    fn batch_bytes(&self) -> usize {
+        self.run_bytes.div_ceil(BATCHES_IN_A_RUN)
     }
 
     fn spill(&mut self, run: Run) -> Result<()> {
@@ -126,7 +133,9 @@ impl Sorter {
         file.rewind()?;
         let reader = StreamReader::try_new(BufReader::new(file), None)?;
         self.spilled.push(Box::new(reader.map(|batch| Ok(batch?))));
-        self.merge_bytes += largest;
+        if self.spilled.len() > 1 {
+            self.merge_bytes += largest;
+        }
         Ok(())
     }
 
@@ -136,55 +145,78 @@ impl Sorter {
         }
         let runs = self.spilled.drain(..).chain([last]).collect();
         let mut merge = Merge::new(runs, self.keys.clone())?;
-        let batch_rows = self.batch_rows;
-        Ok(Box::new(std::iter::from_fn(move || merge.take(batch_rows).transpose())))
+        let batch_bytes = self.batch_bytes();
+        Ok(Box::new(std::iter::from_fn(move || merge.take(batch_bytes).transpose())))
     }
+}
+
+/// Roughly. Large rows may well sort together, so an average would not do.
+fn row_sizes(batch: &RecordBatch) -> Vec<usize> {
+    let mut sizes = vec![8 * batch.num_columns(); batch.num_rows()];
+    for column in batch.columns() {
+        if let Some(text) = column.as_string_opt::<i32>() {
+            sizes.iter_mut().zip(text.offsets().lengths()).for_each(|(size, length)| *size += length);
+        } else if let Some(bytes) = column.as_binary_opt::<i64>() {
+            sizes.iter_mut().zip(bytes.offsets().lengths()).for_each(|(size, length)| *size += length);
+        }
+    }
+    sizes
 }
 
 struct Merge {
     keys: Arc<Keys>,
+    runs: Vec<Run>,
+    /// For each run.
     cursors: Vec<Cursor>,
-    /// The next row of each cursor that has one, with that cursor's place.
+    /// The next row of each run that has one, with that run's place.
     heads: BinaryHeap<Reverse<(OwnedRow, usize)>>,
 }
 
 struct Cursor {
-    rest: Run,
     batch: RecordBatch,
     keys: Rows,
+    sizes: Vec<usize>,
     row: usize,
+}
+
+impl Cursor {
+    /// At the start of the run's next batch, if it has one.
+    fn next_of(run: &mut Run, keys: &Keys) -> Result<Option<Self>> {
+        let Some(batch) = run.next().transpose()? else { return Ok(None) };
+        Ok(Some(Self { keys: keys.of(&batch)?, sizes: row_sizes(&batch), batch, row: 0 }))
+    }
 }
 
 impl Merge {
     fn new(runs: Vec<Run>, keys: Arc<Keys>) -> Result<Self> {
-        let mut merge = Self { keys, cursors: Vec::new(), heads: BinaryHeap::new() };
-        for mut rest in runs {
-            let Some(batch) = rest.next().transpose()? else { continue };
-            let keys = merge.keys.of(&batch)?;
-            merge.heads.push(Reverse((keys.row(0).owned(), merge.cursors.len())));
-            merge.cursors.push(Cursor { rest, batch, keys, row: 0 });
+        let mut merge = Self { keys, runs: Vec::new(), cursors: Vec::new(), heads: BinaryHeap::new() };
+        for mut run in runs {
+            let Some(cursor) = Cursor::next_of(&mut run, &merge.keys)? else { continue };
+            merge.heads.push(Reverse((cursor.keys.row(0).owned(), merge.runs.len())));
+            merge.runs.push(run);
+            merge.cursors.push(cursor);
         }
         Ok(merge)
     }
 
     /// None after the last row.
-    fn take(&mut self, rows: usize) -> Result<Option<RecordBatch>> {
+    fn take(&mut self, most_bytes: usize) -> Result<Option<RecordBatch>> {
         let mut batches: Vec<_> = self.cursors.iter().map(|cursor| cursor.batch.clone()).collect();
         let mut batch_of_cursor = Vec::from_iter(0..batches.len());
-        let mut places = Vec::with_capacity(rows);
-        while places.len() < rows
+        let mut places = Vec::new();
+        let mut bytes = 0;
+        while bytes < most_bytes
             && let Some(Reverse((_, at))) = self.heads.pop()
         {
             let cursor = &mut self.cursors[at];
             places.push((batch_of_cursor[at], cursor.row));
+            bytes += cursor.sizes[cursor.row];
             cursor.row += 1;
             if cursor.row == cursor.batch.num_rows() {
-                let Some(batch) = cursor.rest.next().transpose()? else { continue };
+                let Some(next) = Cursor::next_of(&mut self.runs[at], &self.keys)? else { continue };
                 batch_of_cursor[at] = batches.len();
-                batches.push(batch.clone());
-                cursor.keys = self.keys.of(&batch)?;
-                cursor.batch = batch;
-                cursor.row = 0;
+                batches.push(next.batch.clone());
+                *cursor = next;
             }
             self.heads.push(Reverse((cursor.keys.row(cursor.row).owned(), at)));
         }
@@ -197,10 +229,24 @@ impl Merge {
 
 #[cfg(test)]
 mod tests {
-    use arrow_array::{ArrayRef, Int32Array, cast::AsArray, types::Int32Type};
+    use arrow_array::{ArrayRef, Int32Array, StringArray, types::Int32Type};
     use rand::{Rng, SeedableRng, rngs::SmallRng};
 
     use super::*;
+
+    #[test]
+    fn large_rows_that_sort_together_still_come_in_small_batches() {
+        let batch = |text: &str, rows| {
+            let column = Arc::new(StringArray::from(vec![text; rows])) as ArrayRef;
+            RecordBatch::try_from_iter([("text", column)]).unwrap()
+        };
+        let order = [(0, SortOptions::default())];
+        let mut sorter = Sorter::new(batch("", 0).schema(), &order, 1 << 20, std::env::temp_dir()).unwrap();
+        (0..30).for_each(|_| sorter.push(batch(&"a".repeat(100_000), 1)).unwrap());
+        sorter.push(batch("b", 10_000)).unwrap();
+        let largest = sorter.finish().unwrap().map(|batch| batch.unwrap().get_array_memory_size()).max();
+        assert!(largest < Some(200_000), "{largest:?}");
+    }
 
     #[test]
     fn any_amount_of_memory_gives_the_order_of_a_stable_sort() {

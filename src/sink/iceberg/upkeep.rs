@@ -48,6 +48,8 @@ pub struct Upkeep {
     compaction: Option<Compaction>,
     /// The pace for which the table, as it is now, was found to need no compaction, and when.
     settled: Option<(Pace, Instant)>,
+    /// What the files of the last one that a commit made useless were named for, and when it was dropped.
+    pub lost_compaction: Option<(i64, Instant)>,
     /// It finds rows by their places, so it never runs beside a compaction.
     trim: Option<AbortOnDropHandle<Result<Positions>>>,
     pub trim_schedule: TrimSchedule,
@@ -78,6 +80,7 @@ impl Default for Upkeep {
         Self {
             compaction: None,
             settled: None,
+            lost_compaction: None,
             trim: None,
             trim_schedule: TrimSchedule::default(),
             sweep: None,
@@ -180,7 +183,10 @@ impl Table {
             }
         }
         if let Some(trim) = self.upkeep.trim.take_if(|trim| trim.is_finished()) {
-            self.commit_trim(trim.await.map_err(anyhow::Error::from)??, writer).await?;
+            let rest = self.commit_trim(trim.await.map_err(anyhow::Error::from)??, writer).await?;
+            if !rest.is_empty() {
+                self.upkeep.trim = Some(AbortOnDropHandle::new(tokio::spawn(async { Ok(rest) })));
+            }
         }
         if expiry.is_some() && self.is_expiry_due() {
             self.expire(&self.superseded_for(context.config.keep_snapshots)).await?;

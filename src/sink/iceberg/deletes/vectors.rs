@@ -1,13 +1,13 @@
 //! Writes and reads format v3's deletion vectors, many to a Puffin file. The `iceberg` crate has no writer
 //! for them, keeps its reader private, and does not say where in a file it has put a blob.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::spec::{DataContentType, DataFile, DataFileFormat};
 use roaring::{RoaringBitmap, RoaringTreemap};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Deletion, UNDATED, dated_ending, since_by_name};
 use crate::{
@@ -23,10 +23,9 @@ const FILE_MAGIC: &[u8] = b"PFA1";
 const VECTOR_MAGIC: &[u8] = &[0xD1, 0xD3, 0x39, 0x64];
 /// The reserved field `_pos`, which is what a vector is said to be computed for.
 const ROW_POSITION_ID: i32 = i32::MAX - 2;
-/// A blob's property: see [`Deletion::since`]. A file's name can tell only the earliest.
-const SINCE: &str = "dsql-mirror.deleted-since";
 /// A file is read whole for as long as one of its vectors is in use.
 const FILE_BYTES: usize = 2 << 20;
+const WRITES_AT_ONCE: usize = 4;
 
 /// Every deleted row of one data file.
 pub struct Vector {
@@ -36,38 +35,55 @@ pub struct Vector {
     pub since: i64,
 }
 
-/// Returns what a manifest is to say of each vector, in their order.
-pub async fn write(files: &Files, names: &Names, vectors: &[Vector]) -> Result<Vec<DataFile>> {
-    let mut written = Vec::new();
-    while written.len() < vectors.len() {
-        let rest = &vectors[written.len()..];
-        let mut bytes = 0;
-        let fitting = rest.iter().take_while(|vector| {
-            bytes += vector.rows.serialized_size();
-            bytes <= FILE_BYTES
-        });
-        let count = fitting.count().max(1);
-        written.extend(write_file(files, names, &rest[..count]).await?);
+/// Returns what a manifest is to say of each vector. They must be in the order of their `since`. Only a file's name
+/// keeps that, so vectors share a file only if they are of the same `period`.
+pub async fn write(
+    files: &Files,
+    names: &Names,
+    vectors: &[Vector],
+    period: Duration,
+) -> Result<Vec<DataFile>> {
+    let period_of = |vector: &Vector| vector.since / period.as_secs().max(1) as i64;
+    let mut writes = Vec::new();
+    for mut rest in vectors.chunk_by(|a, b| period_of(a) == period_of(b)) {
+        while !rest.is_empty() {
+            let mut bytes = 0;
+            let fitting = rest.iter().take_while(|vector| {
+                bytes += vector.rows.serialized_size();
+                bytes <= FILE_BYTES
+            });
+            let (first, others) = rest.split_at(fitting.count().max(1));
+            writes.push(write_file(files, names, first));
+            rest = others;
+        }
     }
-    Ok(written)
+    stream::iter(writes).buffered(WRITES_AT_ONCE).try_concat().await
 }
 
+/// The blobs go from the shortest to the longest, with a spare byte between two of one length. DuckDB 1.5 extends a
+/// read by up to its own length, and takes any other blob that it has fetched that way for the first.
 async fn write_file(files: &Files, names: &Names, vectors: &[Vector]) -> Result<Vec<DataFile>> {
+    let encoded = vectors.iter().enumerate().map(|(at, vector)| Ok((at, encode(&vector.rows)?)));
+    let mut encoded = encoded.collect::<Result<Vec<_>>>()?;
+    encoded.sort_by_key(|(_, blob)| blob.len());
     let mut bytes = FILE_MAGIC.to_vec();
     let mut blobs = Vec::new();
-    let mut places = Vec::new();
-    for vector in vectors {
-        let blob = encode(&vector.rows)?;
+    let mut places = vec![(0, 0); vectors.len()];
+    let mut last_length = 0;
+    for (at, blob) in encoded {
+        if std::mem::replace(&mut last_length, blob.len()) == blob.len() {
+            bytes.push(0);
+        }
+        let vector = &vectors[at];
         blobs.push(json!({
             "type": "deletion-vector-v1", "fields": [ROW_POSITION_ID], "snapshot-id": -1, "sequence-number": -1,
             "offset": bytes.len(), "length": blob.len(),
             "properties": {
                 "referenced-data-file": vector.target,
                 "cardinality": vector.rows.len().to_string(),
-                SINCE: vector.since.to_string(),
             },
         }));
-        places.push((bytes.len() as i64, blob.len() as i64));
+        places[at] = (bytes.len() as i64, blob.len() as i64);
         bytes.extend(blob);
     }
     let creator = concat!("dsql-mirror ", env!("CARGO_PKG_VERSION"));
@@ -120,9 +136,8 @@ pub async fn read(files: &Files, entries: Vec<Arc<Entry>>) -> Result<Vec<(String
         return Ok(Vec::new());
     };
     let bytes = files.get(&location).await?;
-    let is_ours = since_by_name(&location).is_some();
+    let since = since_by_name(&location).unwrap_or(UNDATED);
     let decoded = cpu::spawn(move || {
-        let dates = if is_ours { dates(&bytes).context("its footer is damaged")? } else { HashMap::new() };
         let deletions = entries.into_iter().map(|entry| {
             let file = &entry.file;
             let target = file.referenced_data_file().context("a vector names no data file")?;
@@ -130,30 +145,11 @@ pub async fn read(files: &Files, entries: Vec<Arc<Entry>>) -> Result<Vec<(String
                 file.content_offset().zip(file.content_size_in_bytes()).context("a vector has no place")?;
             let blob = bytes.get(offset as usize..).and_then(|rest| rest.get(..length as usize));
             let rows = Arc::new(decode(blob.context("it is cut short")?)?);
-            let since = dates.get(&offset).copied().unwrap_or(UNDATED);
             Ok((target, Deletion { entry, rows, since }))
         });
         deletions.collect::<Result<_>>()
     });
     decoded.await.with_context(|| format!("cannot read {location}"))
-}
-
-/// Each vector's `since` by its offset, from the footer of a file of ours.
-fn dates(file: &[u8]) -> Option<HashMap<i64, i64>> {
-    #[derive(Deserialize)]
-    struct Footer {
-        blobs: Vec<Blob>,
-    }
-    #[derive(Deserialize)]
-    struct Blob {
-        offset: i64,
-        properties: Value,
-    }
-    let (rest, _flags) = file.strip_suffix(FILE_MAGIC)?.split_last_chunk::<4>()?;
-    let (rest, length) = rest.split_last_chunk()?;
-    let start = rest.len().checked_sub(u32::from_le_bytes(*length) as usize)?;
-    let Footer { blobs } = serde_json::from_slice(&rest[start..]).ok()?;
-    blobs.iter().map(|blob| Some((blob.offset, blob.properties[SINCE].as_str()?.parse().ok()?))).collect()
 }
 
 #[cfg(test)]
