@@ -125,7 +125,9 @@ def bytes_read(scan: str, condition: str) -> int:
 
     db = connect()
     before = so_far()
-    [(rows, _)] = db.sql(f"SELECT count(*), bit_xor(hash(*COLUMNS(*))) FROM {scan} WHERE {condition}").fetchall()
+    [(rows, _)] = db.sql(
+        f"SELECT count(*), bit_xor(hash(*COLUMNS(*))) FROM {scan} WHERE {condition}"
+    ).fetchall()
     assert rows > 0, condition
     return so_far() - before
 

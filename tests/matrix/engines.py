@@ -83,7 +83,9 @@ def by_clickhouse(scratch: Path) -> Iterator[Read]:
 
     def read(metadata: Path) -> pa.Table:
         table = f"icebergLocal('{metadata.parents[1]}', SETTINGS iceberg_metadata_file_path = 'metadata/{metadata.name}')"
-        reply = chdb.query(f"SELECT * FROM {table} SETTINGS output_format_arrow_string_as_string = 0", "Arrow")
+        reply = chdb.query(
+            f"SELECT * FROM {table} SETTINGS output_format_arrow_string_as_string = 0", "Arrow"
+        )
         return pa.ipc.open_file(reply.bytes()).read_all()
 
     # It reads only below the working folder.

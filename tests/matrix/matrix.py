@@ -65,7 +65,7 @@ def judge(engine: str, read: Read, cell: Cell, workload: Path) -> str:
     for table, wanted in expected_of(workload).items():
         try:
             found = read(cell.tables[table])
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001, since each engine has its own
             if (engine, cell.deletes) in UNSUPPORTED:
                 return f"refused: {error!s:.100}"
             return f"FAILED on {table}: {error!s:.700}"
@@ -78,7 +78,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", choices=list(ENGINES), help="default: all")
     parser.add_argument("--transactions", type=int, default=10_000, help="of the generated workload")
-    parser.add_argument("--workload", type=Path, help="another with its tables: schema.sql, stream/, expected/")
+    parser.add_argument(
+        "--workload", type=Path, help="another with its tables: schema.sql, stream/, expected/"
+    )
     arguments = parser.parse_args()
     engines = arguments.engines or list(ENGINES)
     has_failed = False

@@ -18,7 +18,9 @@ STEPS = 12
 def await_committed(folder: Path, worker: subprocess.Popen[bytes], records: int) -> None:
     while True:
         assert worker.poll() is None, (folder / "log").read_text()
-        reply = subprocess.run([BINARY, "status", "--json"], cwd=folder, capture_output=True).stdout
+        reply = subprocess.run(
+            [BINARY, "status", "--json"], cwd=folder, capture_output=True, check=False
+        ).stdout
         if reply and sum(json.loads(reply)["records"].values()) >= records:
             return
         time.sleep(0.2)
@@ -27,9 +29,12 @@ def await_committed(folder: Path, worker: subprocess.Popen[bytes], records: int)
 def try_compacting(spark: Any) -> bool:
     """Spark gives up if a commit of ours has deleted from one of its inputs."""
     try:
-        spark.sql(f"CALL lake.system.rewrite_data_files(table => '{TABLE}', options => map('rewrite-all', 'true'))")
+        spark.sql(
+            f"CALL lake.system.rewrite_data_files(table => '{TABLE}', options => map('rewrite-all', 'true'))"
+        )
     except Exception as error:
-        assert "Cannot commit" in str(error), error
+        if "Cannot commit" not in str(error):
+            raise
         return False
     return True
 
