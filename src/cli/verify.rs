@@ -1,6 +1,6 @@
 //! `verify`: names the rows that differ from the source, and has them mended if asked.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use async_trait::async_trait;
@@ -16,7 +16,7 @@ use crate::{
     normalize::Normalizer,
     pipeline::Settling,
     platform::Pulse,
-    scan::{Difference, KeyText, Scanner, Sharing, Verdict, Witness},
+    scan::{Difference, IS_BEHIND, KeyText, Scanner, Sharing, Verdict, Witness},
     state::Budget,
     store::Request,
 };
@@ -60,19 +60,17 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
     let manifest = store.manifest().await?.unwrap_or_default();
     let mut chosen = Vec::new();
     for table in tables.mirrored.iter().filter(|table| names.contains(&table.name.to_string())) {
-        // Changes that it has yet to get would pass for differences.
         if manifest.place_of(&table.name).is_some() {
-            let reason =
-                "it is behind the other tables. `dsql-mirror status` says why; verify it once it follows";
-            print_failure(&table.name, reason, args.format)?;
-            unreadable.push((&table.name, anyhow!(reason)));
+            print_failure(&table.name, IS_BEHIND, args.format)?;
+            unreadable.push((&table.name, anyhow!(IS_BEHIND)));
         } else {
             chosen.push(table);
         }
     }
-    let is_loading = |name: &TableName| !manifest.table(name).load.loaded || manifest.awaits_scan(name);
-    for table in chosen.iter().filter(|table| is_loading(&table.name)) {
-        tracing::warn!("{} is still loading, so rows that its scan has yet to reach will differ", table.name);
+    let mut loading: BTreeSet<_> = chosen.iter().map(|table| table.name.clone()).collect();
+    loading.retain(|name| !manifest.table(name).load.loaded || manifest.awaits_scan(name));
+    for name in &loading {
+        tracing::warn!("{name} is still loading, so rows that its scan has yet to reach will differ");
     }
     let settling = Settling {
         store: store.clone(),
@@ -81,22 +79,15 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
         pulse: Pulse::default(),
     };
     let ids: Vec<_> = chosen.iter().map(|table| table.id).collect();
-    let verdicts = scanner.verify(&ids, &Terminal::new(settling, args.format)).await;
+    let verdicts = scanner.verify(&ids, &Terminal::new(settling, loading, args.format)).await;
     for (table, verdict) in chosen.into_iter().zip(verdicts) {
         match verdict {
-            Ok(verdict) => {
-                print_verdict(&table.name, verdict, is_loading(&table.name), args.format)?;
-                damaged.extend((verdict.differences() > 0).then_some(&table.name));
+            Ok(verdict) => damaged.extend((verdict.differences() > 0).then_some(&table.name)),
+            // A scan also mends a table that has lost files.
+            Err(_) if args.repair && !sink.lost_files(table).await.unwrap_or_default().is_empty() => {
+                damaged.push(&table.name);
             }
-            Err(error) => {
-                print_failure(&table.name, &format!("{error:#}"), args.format)?;
-                // A scan also mends a table that has lost files.
-                if args.repair && !sink.lost_files(table).await.unwrap_or_default().is_empty() {
-                    damaged.push(&table.name);
-                } else {
-                    unreadable.push((&table.name, error));
-                }
-            }
+            Err(error) => unreadable.push((&table.name, error)),
         }
     }
     drop(scanner);
@@ -128,25 +119,26 @@ pub async fn run(args: Args, parts: Parts) -> Result<()> {
     }
 }
 
-/// Prints each difference, and shows progress if stderr is a terminal.
+/// Prints each difference and verdict, and shows progress if stderr is a terminal.
 struct Terminal {
     settling: Settling,
+    loading: BTreeSet<TableName>,
     progress: ProgressBar,
     format: Format,
 }
 
 impl Terminal {
-    fn new(settling: Settling, format: Format) -> Self {
+    fn new(settling: Settling, loading: BTreeSet<TableName>, format: Format) -> Self {
         let style = ProgressStyle::with_template("{spinner} {elapsed}: compared {human_pos} rows{msg}");
         let progress = ProgressBar::new_spinner().with_style(style.expect("the template is valid"));
         progress.enable_steady_tick(Duration::from_millis(200));
-        Self { settling, progress: progress.with_finish(ProgressFinish::AndClear), format }
+        Self { settling, loading, progress: progress.with_finish(ProgressFinish::AndClear), format }
     }
 }
 
 #[async_trait]
 impl Witness for Terminal {
-    async fn settle(&self, tables: Vec<String>) -> Result<()> {
+    async fn settle(&self, tables: Vec<String>) -> Result<Vec<String>> {
         let time = humantime::format_duration(self.settling.time);
         tracing::info!(tables = tables.len(), rows = self.progress.position(), "waiting for late changes");
         self.progress
@@ -154,6 +146,17 @@ impl Witness for Terminal {
         let outcome = self.settling.settle(tables).await;
         self.progress.set_message("");
         outcome
+    }
+
+    fn note_verdict(&self, table: &TableSchema, verdict: &Result<Verdict>) {
+        let print = || match verdict {
+            Ok(verdict) => {
+                print_verdict(&table.name, *verdict, self.loading.contains(&table.name), self.format)
+            }
+            Err(error) => print_failure(&table.name, &format!("{error:#}"), self.format),
+        };
+        // If nobody is reading, the exit status still tells.
+        self.progress.suspend(print).ok();
     }
 
     fn note_rows(&self, rows: usize) {

@@ -96,7 +96,8 @@ impl Hold {
         if is_last {
             (facts.settled, facts.overdue) = (everything, everything);
         }
-        let mut cut = cut::decide(facts);
+        let mut cut =
+            cut::decide(facts).map(|cut| Cut { is_forced: cut.is_forced || self.splits(cut), ..cut });
         // A recovery reads much again that is published already, and that need not wait.
         self.release(cut.map(|cut| cut.version).or(self.published), batch);
         // The further a forced cut goes, the more of the slow shards' backlog passes unheld.
@@ -141,6 +142,11 @@ impl Hold {
             published: self.published,
             allowed_lateness: self.allowed_lateness,
         }
+    }
+
+    /// Whether the cut passes a transaction that has been given up.
+    fn splits(&self, cut: Cut) -> bool {
+        self.transactions.range(..=(cut.version, u64::MAX)).any(|(_, transaction)| !transaction.is_whole())
     }
 
     fn held(&self) -> impl Iterator<Item = &Changes> {

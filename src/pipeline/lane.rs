@@ -224,6 +224,10 @@ impl Lane {
         &mut self.open
     }
 
+    pub fn note_gap(&mut self, until: Time) {
+        self.hold.iter_mut().for_each(|hold| hold.note_missed(Version::at(until)));
+    }
+
     pub fn note_version(&mut self, version: Version) {
         self.progress.note_version(version, self.context.clock.now());
     }
@@ -244,7 +248,8 @@ impl Lane {
             self.waiting.exchange(&mut batch, |id| roster.get(id).is_following(), clock.now());
             return Ok((batch, None));
         };
-        if let Some(retention) = board.retention() {
+        // A first read begins wherever the stream has been trimmed to.
+        if let Some(retention) = board.retention().filter(|_| hold.published().is_none()) {
             hold.note_missed(Version::at(clock.now()).minus(retention));
         }
         let cut = hold.exchange(&mut batch, &self.progress, clock.now(), is_last);

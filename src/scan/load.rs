@@ -69,6 +69,7 @@ impl Scanner {
         }
         drop(pages);
         if let Some(mut unmet) = unmet.filter(|unmet| unmet.count > 0) {
+            let _turn = self.pulse.beating_during(self.sharing.sink_reads.enter(1)).await;
             let mut batches = self.stored(table).await?;
             while let Some(stored) = batches.try_next().await? {
                 let found = unmet.get_all(&stored.keys)?;

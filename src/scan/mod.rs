@@ -16,7 +16,7 @@ use async_trait::async_trait;
 pub use fingerprints::fingerprints;
 pub use load::{Job, Step};
 pub use sharing::Sharing;
-pub use verify::{Difference, Verdict, Witness};
+pub use verify::{Difference, IS_BEHIND, Verdict, Witness};
 
 use crate::{
     model::{Lookback, Op, TableId, TableSchema, Version},

@@ -78,8 +78,7 @@ impl Pages {
             let Some(Read { parsed, rest, rows, bytes, is_full }) = first.await?? else { continue };
             self.page_rows = (PAGE_BYTES * rows / bytes).clamp(1, self.most_rows());
             let last = rest.after.clone().unwrap_or_default();
-            // A lookback's order may have no index to walk.
-            if is_full && rest.until.is_none() && rest.lookback.is_none() && self.share.pages() > 1 {
+            if is_full && self.is_worth_cutting(&rest) {
                 self.uncut = Some(Uncut { range: rest, walk: None });
             } else if rest.after != rest.until {
                 self.reading.push_front(self.read(rest));
@@ -87,6 +86,12 @@ impl Pages {
             self.read_ahead().await?;
             return Ok(Some(ScannedPage { parsed: parsed.await, last, rows }));
         }
+    }
+
+    /// A lookback's order may have no index to walk.
+    fn is_worth_cutting(&self, rest: &Range) -> bool {
+        let could_be_faster = self.share.pages() > 1 && !self.scanner.sharing.is_throttling();
+        rest.until.is_none() && rest.lookback.is_none() && could_be_faster
     }
 
     fn most_rows(&self) -> usize {

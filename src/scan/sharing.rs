@@ -63,14 +63,16 @@ impl Sharing {
             *until = start + self.time_for(rows);
             start
         };
-        let waiting = async {
-            if self.rows_per_second.is_some() && rows > 0 {
-                sleep_until(start).await;
-            }
-            self.queries.enter(1).await
-        };
-        let _turn = pulse.beating_during(waiting).await;
+        if self.rows_per_second.is_some() && rows > 0 {
+            sleep_until(start).await;
+        }
+        let _turn = self.queries.enter(1).await;
         query.await.inspect(|_| pulse.beat())
+    }
+
+    /// Whether rows have come faster than the throttle allows, so that more connections would gain nothing.
+    pub fn is_throttling(&self) -> bool {
+        *self.throttled_until.lock().expect("no panic") > Instant::now()
     }
 
     /// For rows that were asked for and did not come.

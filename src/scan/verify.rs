@@ -1,7 +1,10 @@
 //! Compares tables with their source and writes nothing. A late change and a lost one look alike,
 //! so a row is reported only if the mirror has stood still on it while the stream settled.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use anyhow::{Result, anyhow};
 use async_trait::async_trait;
@@ -22,6 +25,9 @@ use crate::{
 /// Suspects held in memory before they are checked again.
 const SUSPECTS: usize = 200_000;
 const ROUNDS: usize = 3;
+/// Changes that it has yet to get would pass for differences.
+pub const IS_BEHIND: &str =
+    "it is behind the other tables. `dsql-mirror status` says why; verify it once it follows";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -58,7 +64,11 @@ struct Suspect {
 #[async_trait]
 pub trait Witness: Sync {
     /// Resolves once everything that the source committed before the call has had time to reach these tables.
-    async fn settle(&self, tables: Vec<String>) -> Result<()>;
+    /// Returns those that have stopped, which it has not reached.
+    async fn settle(&self, tables: Vec<String>) -> Result<Vec<String>>;
+
+    /// Called in the tables' order, as soon as each is known.
+    fn note_verdict(&self, _table: &TableSchema, _verdict: &Result<Verdict>) {}
 
     /// So many more rows of the source have been compared.
     fn note_rows(&self, _rows: usize) {}
@@ -77,33 +87,58 @@ struct Comparison {
     failure: Option<anyhow::Error>,
 }
 
+impl Comparison {
+    fn is_open(&self) -> bool {
+        self.failure.is_none() && !self.suspects.is_empty()
+    }
+}
+
 impl Scanner {
     /// Gives a verdict for each table, in their order. They wait for the stream together, unless they have too
     /// many suspects to keep.
     pub async fn verify(&self, tables: &[TableId], witness: &dyn Witness) -> Vec<Result<Verdict>> {
-        let at_once = self.sharing.connections.min(tables.len());
         let mut unread = tables.iter();
-        let mut verdicts = BTreeMap::new();
+        let mut verdicts = Vec::new();
+        let mut out_of_turn = BTreeMap::new();
+        let mut end = |comparison: Comparison| {
+            out_of_turn.insert(comparison.table, comparison.failure.map_or(Ok(comparison.verdict), Err));
+            while let Some((table, verdict)) =
+                tables.get(verdicts.len()).and_then(|next| out_of_turn.remove_entry(next))
+            {
+                witness.note_verdict(self.normalizer.table(table), &verdict);
+                verdicts.push(verdict);
+            }
+        };
+        // How many a table may have before it waits by itself.
+        let most_suspects = AtomicUsize::new(SUSPECTS);
         while unread.len() > 0 {
-            let mut compared: Vec<Comparison> = Vec::new();
+            let mut waiting: Vec<Comparison> = Vec::new();
             let mut comparing = FuturesUnordered::new();
             loop {
-                let has_room = compared.iter().map(|it| it.suspects.len()).sum::<usize>() < SUSPECTS;
-                let free = if has_room { at_once - comparing.len() } else { 0 };
+                let has_room = waiting.iter().map(|it| it.suspects.len()).sum::<usize>() < SUSPECTS;
+                let free = if has_room { self.sharing.connections - comparing.len() } else { 0 };
                 for &table in unread.by_ref().take(free) {
-                    comparing.push(self.compare(table, SUSPECTS / at_once, witness));
+                    comparing.push(self.compare(table, &most_suspects, witness));
                 }
-                let Some(comparison) = comparing.next().await else { break };
-                compared.push(comparison);
+                most_suspects.store(SUSPECTS / comparing.len().max(1), Relaxed);
+                match comparing.next().await {
+                    Some(comparison) if comparison.is_open() => waiting.push(comparison),
+                    Some(comparison) => end(comparison),
+                    None => break,
+                }
             }
-            self.recheck(&mut compared, witness).await;
-            verdicts
-                .extend(compared.into_iter().map(|it| (it.table, it.failure.map_or(Ok(it.verdict), Err))));
+            self.recheck(&mut waiting, witness).await;
+            waiting.into_iter().for_each(&mut end);
         }
-        tables.iter().filter_map(|table| verdicts.remove(table)).collect()
+        verdicts
     }
 
-    async fn compare(&self, table: TableId, most_suspects: usize, witness: &dyn Witness) -> Comparison {
+    async fn compare(
+        &self,
+        table: TableId,
+        most_suspects: &AtomicUsize,
+        witness: &dyn Witness,
+    ) -> Comparison {
         let mut comparison = Comparison {
             table,
             verdict: Verdict::default(),
@@ -118,7 +153,7 @@ impl Scanner {
     async fn find_suspects(
         &self,
         comparison: &mut Comparison,
-        most: usize,
+        most: &AtomicUsize,
         witness: &dyn Witness,
     ) -> Result<()> {
         let table = comparison.table;
@@ -165,8 +200,13 @@ impl Scanner {
         Ok(())
     }
 
-    async fn make_room(&self, comparison: &mut Comparison, most: usize, witness: &dyn Witness) -> Result<()> {
-        if comparison.suspects.len() >= most {
+    async fn make_room(
+        &self,
+        comparison: &mut Comparison,
+        most: &AtomicUsize,
+        witness: &dyn Witness,
+    ) -> Result<()> {
+        if comparison.suspects.len() >= most.load(Relaxed) {
             self.recheck(std::slice::from_mut(comparison), witness).await;
         }
         comparison.failure.take().map_or(Ok(()), Err)
@@ -175,18 +215,18 @@ impl Scanner {
     /// Leaves none with a suspect, unless it has failed.
     async fn recheck(&self, comparisons: &mut [Comparison], witness: &dyn Witness) {
         for _ in 0..ROUNDS {
-            let is_open = |it: &&mut Comparison| it.failure.is_none() && !it.suspects.is_empty();
-            let open: Vec<_> = comparisons.iter_mut().filter(is_open).collect();
+            let open: Vec<_> = comparisons.iter_mut().filter(|it| it.is_open()).collect();
             if open.is_empty() {
                 break;
             }
-            let names = open.iter().map(|it| self.normalizer.table(it.table).name.to_string()).collect();
-            let settled = &witness.settle(names).await;
+            let name = |comparison: &Comparison| self.normalizer.table(comparison.table).name.to_string();
+            let settled = &witness.settle(open.iter().map(|it| name(it)).collect()).await;
             let mut looks = Vec::new();
             for comparison in open {
                 looks.push(async move {
                     comparison.failure = match settled {
-                        Ok(()) => self.look_again(comparison).await.err(),
+                        Ok(stopped) if stopped.contains(&name(comparison)) => Some(anyhow!(IS_BEHIND)),
+                        Ok(_) => self.look_again(comparison).await.err(),
                         Err(error) => Some(anyhow!("{error:#}")),
                     };
                 });

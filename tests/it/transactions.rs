@@ -192,5 +192,6 @@ fn a_start_in_mid_transaction_does_not_hold_up_the_cut() {
             worker.status()["cut_ts_ns"] == (time + 1) * MILLISECOND - 1
         });
         assert_eq!(project.versions("t").last().unwrap().0, 4);
+        assert_eq!(worker.metric("forced_releases_total"), Some(1.0));
     }
 }

@@ -148,14 +148,15 @@ def shop(r: random.Random, keys: int) -> tuple[list[Table], Iterator[list[Write]
     accounts = Table("sales.accounts", ["id"], {"id": BIGINT, "balance": BIGINT})
     documents = Table("public.documents", ["id"], {"id": INT, "body": TEXT})
     words = ["a", "ab", "bc", "c", "", "é", "a,b", "a|b"]
-    key_pools = [
+    key_pools: list[tuple[Table, list[Any]]] = [
         (items, [(n // 7, n % 7) for n in range(keys)]),
         (things, [(UUID.draw(r),) for _ in range(keys)]),
         (tags, list(itertools.product(words, words))),
     ]
 
     def transfer() -> list[Write]:
-        amount, writes = r.randrange(1, 1000), []
+        amount = r.randrange(1, 1000)
+        writes: list[Write] = []
         for n, delta in zip(r.sample(range(50), 2), (-amount, amount)):
             key = (2**53 + n,)
             balance = accounts.rows[key][0]["balance"] if key in accounts.rows else 0

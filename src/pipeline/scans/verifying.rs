@@ -132,15 +132,16 @@ pub struct Settling {
 
 #[async_trait]
 impl Witness for Settling {
-    async fn settle(&self, tables: Vec<String>) -> Result<()> {
+    async fn settle(&self, mut tables: Vec<String>) -> Result<Vec<String>> {
         let wanted = self.clock.now() + self.time;
         loop {
             self.pulse.beat();
-            let Some(manifest) = self.store.manifest().await? else { return Ok(()) };
+            let Some(manifest) = self.store.manifest().await? else { return Ok(Vec::new()) };
             let has_all =
                 |table: &String| manifest.main.checkpoint.read_to_for(table).is_some_and(|at| at >= wanted);
             if tables.iter().all(has_all) || !self.store.is_attended(&manifest, &self.clock) {
-                return Ok(());
+                tables.retain(|table| manifest.place_of(table).is_some());
+                return Ok(tables);
             }
             sleep(Duration::from_millis(500)).await;
         }

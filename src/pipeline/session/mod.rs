@@ -247,6 +247,7 @@ impl<'r> Session<'r> {
         tracing::error!("records are lost: {}; scanning every table to repair the mirror", gap.what);
         let lease = &self.context.lease;
         lease.change().want_full_scans(self.roster.iter().map(Table::name), Version::at(gap.until));
+        self.main.note_gap(gap.until);
         lease.write().await
     }
 

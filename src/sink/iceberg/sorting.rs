@@ -17,6 +17,8 @@ use arrow_select::interleave::interleave_record_batch;
 
 /// A merge holds a batch of each run, so about this many runs fit in the memory of one.
 const BATCHES_IN_A_RUN: usize = 128;
+/// Row groups and files end only between batches.
+const BATCH_ROWS: usize = 2048;
 
 /// Sorted batches, none of them empty.
 pub type Run = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
@@ -107,7 +109,9 @@ impl Sorter {
         let mut first = 0;
         Ok(Box::new(std::iter::from_fn(move || {
             let (mut end, mut bytes) = (first, 0);
-            while let Some(&(at, row)) = places.get(end).filter(|_| bytes < batch_bytes) {
+            while let Some(&(at, row)) =
+                places.get(end).filter(|_| bytes < batch_bytes && end - first < BATCH_ROWS)
+            {
                 bytes += sizes[at][row];
                 end += 1;
             }
@@ -206,6 +210,7 @@ impl Merge {
         let mut places = Vec::new();
         let mut bytes = 0;
         while bytes < most_bytes
+            && places.len() < BATCH_ROWS
             && let Some(Reverse((_, at))) = self.heads.pop()
         {
             let cursor = &mut self.cursors[at];
