@@ -295,3 +295,29 @@ fn a_slow_trigger_fails_its_table_alone() {
     assert_mentions(&worker.await_state("u", "failing").to_string(), &["statement timeout"]);
     eventually("the other table has its row", || project.versions("t") == [(1, 10)]);
 }
+
+#[test]
+fn a_pause_that_was_served_during_an_outage_does_not_undo_a_later_resume() {
+    let down = Switch::default();
+    let seen = down.clone();
+    let project =
+        in_faulty_catalog(Project::new(TWO_TABLES, "commit.interval = '10s'"), move |_| seen.is_on());
+    let worker = project.start();
+    worker.await_state("t", "following");
+    worker.await_state("u", "following");
+    down.set(true);
+    project.feed(&[upsert(1, 10), upsert_in("u", 1, 10)]);
+    eventually("it has read them", || worker.metric("records_read_total") == Some(2.0));
+    // The worker must list both at once. It commits before it drops letters, and the outage holds that up.
+    std::fs::create_dir(project.path("requests")).unwrap();
+    for (name, request) in [("1", json!({"drop": []})), ("2", json!({"pause": {"tables": ["public.t"]}}))] {
+        project.write(&format!("requests/{name}.json"), json!({"format": 2, "request": request}).to_string());
+    }
+    std::fs::rename(project.path("requests"), project.path("state/requests")).unwrap();
+    worker.await_log("pausing");
+    project.exits(0, "resume t");
+    down.set(false);
+    eventually("all are served", || project.files_in("state/requests").is_empty());
+    assert_eq!(worker.log().matches("\"pausing\"").count(), 1);
+    eventually("it has caught up", || project.versions("t") == [(1, 10)]);
+}

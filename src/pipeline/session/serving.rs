@@ -26,6 +26,10 @@ impl Session<'_> {
             self.requests_at = Instant::now() + REMOTE_REQUESTS_EVERY;
         }
         for (name, request) in requests::open(&context).await? {
+            // A commit for an earlier request serves pauses and resumes while it waits out an outage.
+            if context.lease.manifest().finished_requests.contains(&name) {
+                continue;
+            }
             match request {
                 Request::Reset(_) | Request::Adopt { .. } | Request::Repair => return Ok(Some(End::Restart)),
                 Request::Drop(ids) => {
