@@ -8,7 +8,7 @@ static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 #[cfg(target_os = "linux")]
 // SAFETY: jemalloc reads this symbol as a pointer to a C string, and nothing else defines it strongly.
 #[unsafe(export_name = "malloc_conf")]
-static ALLOCATOR_SETTINGS: &[u8; 58] = b"narenas:1,dirty_decay_ms:1000,oversize_threshold:33554432\0";
+static ALLOCATOR_SETTINGS: &[u8; 58] = b"narenas:1,dirty_decay_ms:5000,oversize_threshold:33554432\0";
 
 fn main() -> std::process::ExitCode {
     dsql_mirror::cli::main()

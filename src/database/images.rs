@@ -89,9 +89,8 @@ impl<'a> FromSql<'a> for Binary<'a> {
 fn write(kind: &Type, bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
     let signed = |range: std::ops::Range<usize>| {
         let bytes = bytes.get(range).context("the server sent a short value")?;
-        anyhow::Ok(
-            bytes.iter().fold(i128::from(bytes[0].cast_signed() >> 7), |n, &byte| n << 8 | i128::from(byte)),
-        )
+        let add = |number: i64, &byte: &u8| number << 8 | i64::from(byte);
+        anyhow::Ok(i128::from(bytes.iter().fold(i64::from(bytes[0].cast_signed() >> 7), add)))
     };
     let mut text = |text: &str| out.extend_from_slice(text.as_bytes());
     let number = match *kind {
@@ -119,13 +118,17 @@ fn write(kind: &Type, bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
             }
         }
         Type::TEXT => return Ok(serde_json::to_writer(out, std::str::from_utf8(bytes)?)?),
+        Type::UUID => {
+            let id = uuid::Uuid::from_slice(bytes)?.hyphenated();
+            ["\"", id.encode_lower(&mut [0; uuid::fmt::Hyphenated::LENGTH]), "\""].into_iter().for_each(text);
+            return Ok(());
+        }
         _ => {
             text(&match *kind {
                 Type::BOOL => (bytes != [0]).to_string(),
                 Type::FLOAT4 => float_json(f32::from_be_bytes(bytes.try_into()?)),
                 Type::FLOAT8 => float_json(f64::from_be_bytes(bytes.try_into()?)),
                 Type::BYTEA => format!("\"{}\"", STANDARD.encode(bytes)),
-                Type::UUID => format!("\"{}\"", uuid::Uuid::from_slice(bytes)?),
                 _ => bail!(Stop::Usage(format!(
                     "the database has it as {kind}, which is not what the schema says"
                 ))),

@@ -48,6 +48,10 @@ impl Digest {
         self.0 = self.0.wrapping_add(Self::term(key, version));
     }
 
+    pub fn add_all(&mut self, other: Self) {
+        self.0 = self.0.wrapping_add(other.0);
+    }
+
     pub fn remove(&mut self, key: Key, version: Version) {
         self.0 = self.0.wrapping_sub(Self::term(key, version));
     }

@@ -6,8 +6,14 @@ use super::{
     Mark,
     chunks::{Claim, MAX_FRAGMENTS},
     json::{Error, Field, Object, Outline, Scanner, Value, read_object},
+    mould::Mould,
+    values::whole_number,
 };
 use crate::model::{ChunkId, KeySeed, Op, TableName, Version};
+
+/// A table's name is most of what varies the length of a tail.
+const MOST_MOULDS: usize = 32;
+const LONGEST_MOULD: usize = 1024;
 
 /// The fields as found. Reused from record to record, since each foretells the next.
 #[derive(Default)]
@@ -18,6 +24,42 @@ pub struct Envelope<'a> {
     transaction: Outline<'a, Name>,
     before: Object<'a>,
     after: Object<'a>,
+    tails: Tails<'a>,
+}
+
+/// A record's tail is all from its `source` on, if no image is in that. It is most of the text, and varies little.
+#[derive(Default)]
+struct Tails<'a> {
+    /// At most one of each length.
+    moulds: Vec<Mould<Name>>,
+    /// The tail of the record at hand if it is to become one, and its values so far.
+    new: Option<&'a str>,
+    values: Vec<(Option<Name>, Value<'a>)>,
+}
+
+impl<'a> Tails<'a> {
+    /// Returns whether it has taken the values from a tail that it knows.
+    #[inline]
+    fn recognise(&mut self, tail: &'a str, head: &mut Head<'a>) -> bool {
+        self.new = None;
+        self.values.clear();
+        match self.moulds.iter().find(|mould| mould.len() == tail.len()) {
+            Some(mould) if mould.fits(tail) => {
+                mould.values(tail).for_each(|(name, value)| head.values[name as usize] = value);
+                return true;
+            }
+            None if self.moulds.len() < MOST_MOULDS && tail.len() <= LONGEST_MOULD => self.new = Some(tail),
+            _ => {}
+        }
+        false
+    }
+
+    /// For once the record has proved valid.
+    fn learn(&mut self) {
+        if let Some(tail) = self.new.take() {
+            self.moulds.push(Mould::new(tail, &self.values));
+        }
+    }
 }
 
 /// A field at the top of a record.
@@ -29,7 +71,7 @@ enum Part {
     Plain(Name),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Name {
     Kind,
     Op,
@@ -94,8 +136,13 @@ struct Head<'a> {
 
 impl<'a> Head<'a> {
     #[inline(always)]
-    fn read(&mut self, scanner: &mut Scanner<'a>, name: Name) -> Result<(), Error> {
-        scanner.value().map(|value| self.values[name as usize] = value)
+    fn read(&mut self, scanner: &mut Scanner<'a>, name: Name, tails: &mut Tails<'a>) -> Result<(), Error> {
+        let value = scanner.value()?;
+        self.values[name as usize] = value;
+        if tails.new.is_some() {
+            tails.values.push((Some(name).filter(|name| *name != Name::Other), value));
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -139,23 +186,33 @@ impl<'a> Envelope<'a> {
     pub fn read(&mut self, bytes: &'a [u8]) -> Result<(), String> {
         let text = simdutf8::basic::from_utf8(bytes).map_err(|_| "the record is not UTF-8 text")?;
         self.head = Head::default();
+        self.tails.new = None;
         Scanner::document(text, |scanner| self.scan(scanner)).map_err(|error| match error {
             Error::Syntax { .. } if text.contains('\0') => "the record is not UTF-8 text".into(),
             error => format!("the record {error}"),
-        })
+        })?;
+        self.tails.learn();
+        Ok(())
     }
 
     fn scan(&mut self, scanner: &mut Scanner<'a>) -> Result<bool, Error> {
-        let Self { head, record, source, transaction, before, after } = self;
+        let Self { head, record, source, transaction, before, after, tails } = self;
         scanner.object(record, Part::named, |scanner, part| {
+            if matches!(part, Part::Before | Part::After) {
+                tails.new = None;
+            }
             let (outline, named): (_, fn(_) -> _) = match part {
-                Part::Plain(name) => return head.read(scanner, *name),
+                Part::Plain(name) => return head.read(scanner, *name, tails),
                 Part::Before => return scanner.fields(before).map(|found| head.has_before = found),
                 Part::After => return scanner.fields(after).map(|found| head.has_after = found),
+                Part::Source if tails.recognise(scanner.rest(), head) => {
+                    scanner.skip_to_last_brace();
+                    return Ok(());
+                }
                 Part::Source => (&mut *source, Name::in_source),
                 Part::Transaction => (&mut *transaction, Name::in_transaction),
             };
-            scanner.object(outline, named, |scanner, name| head.read(scanner, *name)).map(drop)
+            scanner.object(outline, named, |scanner, name| head.read(scanner, *name, tails)).map(drop)
         })
     }
 
@@ -203,8 +260,9 @@ impl<'a> Envelope<'a> {
     }
 
     pub fn version(&self) -> Option<Version> {
-        let nanos = lexical_core::parse(self.head.get(Name::Version).numeral()?.as_bytes());
-        nanos.ok().filter(|&nanos| nanos >= 0).map(Version)
+        // Nineteen digits cannot overflow this type, which makes reading them faster.
+        let nanos: u64 = whole_number(&self.head.get(Name::Version).numeral()?)?;
+        nanos.try_into().ok().map(Version)
     }
 
     pub fn ids(&self) -> Ids<'a> {
@@ -252,4 +310,39 @@ fn claim(value: Value) -> Result<Option<Claim>, String> {
     let crc = fields.get("crc32c").numeral();
     let crc = crc.and_then(|text| text.parse().ok().or(text.parse().ok().map(i32::cast_unsigned)));
     Ok(Some(Claim { chunk, total, crc32c: crc.ok_or("the chunked record has no crc32c")? }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outcome<'a>(envelope: &mut Envelope<'a>, record: &'a [u8]) -> Result<String, String> {
+        envelope.read(record)?;
+        Ok(format!("{:?} {:?}", &envelope.head.values[..Name::Other as usize], envelope.image(Op::Update)))
+    }
+
+    #[test]
+    fn a_record_is_read_alike_after_one_that_differs_in_any_byte() {
+        let source = r#""source":{"ts_ns":1790,"txId":"a7","table":"größe","n":0,"x":[1],"e":"\n"}"#;
+        let plain = source.replace(r#","e":"\n""#, "");
+        let rest = r#""ts_ms":-1.5,"transaction":{"total_records":2,"record_id":""}"#;
+        for (record, moulds) in [
+            (format!(r#"{{"op":"u","after":{{"id":1}},{plain},{rest}}} "#), 1),
+            (format!(r#"{{"op":"u","after":{{"id":1}},{source},{rest}}}"#), 1),
+            (format!(r#"{{{plain},{rest},"op":"u","after":{{"id":1}}}}"#), 0),
+        ] {
+            for at in 0..record.len() {
+                for byte in *b"\"\\ 019a{}],:.e\n\x1f\x7f" {
+                    let mut changed = record.clone().into_bytes();
+                    changed[at] = byte;
+                    let mut envelope = Envelope::default();
+                    envelope.read(record.as_bytes()).unwrap();
+                    assert_eq!(envelope.tails.moulds.len(), moulds);
+                    assert_eq!(outcome(&mut envelope, &changed), outcome(&mut Envelope::default(), &changed));
+                    let again = record.as_bytes();
+                    assert_eq!(outcome(&mut envelope, again), outcome(&mut Envelope::default(), again));
+                }
+            }
+        }
+    }
 }

@@ -34,11 +34,13 @@ pub enum Shape {
 
 impl Default for Value<'_> {
     fn default() -> Self {
-        Self { shape: Shape::Null, raw: "null" }
+        Self::NULL
     }
 }
 
 impl<'a> Value<'a> {
+    pub const NULL: Self = Self { shape: Shape::Null, raw: "null" };
+
     #[inline(always)]
     pub fn text(&self) -> Option<Cow<'a, str>> {
         match self.shape {
@@ -57,6 +59,21 @@ impl<'a> Value<'a> {
     pub fn is_null(&self) -> bool {
         self.shape == Shape::Null
     }
+}
+
+/// As `==`, which calls the C library even for a name of a few bytes.
+#[inline(always)]
+pub fn is_same_name(a: &str, b: &str) -> bool {
+    fn have_same_ends<const N: usize>(a: &[u8], b: &[u8]) -> bool {
+        a.first_chunk::<N>() == b.first_chunk() && a.last_chunk::<N>() == b.last_chunk()
+    }
+    a.len() == b.len()
+        && match a.len() {
+            8..=16 => have_same_ends::<8>(a.as_bytes(), b.as_bytes()),
+            4..8 => have_same_ends::<4>(a.as_bytes(), b.as_bytes()),
+            2..4 => have_same_ends::<2>(a.as_bytes(), b.as_bytes()),
+            _ => a == b,
+        }
 }
 
 #[cold]
@@ -97,6 +114,8 @@ pub fn read_object<'a>(text: &'a str, object: &mut Object<'a>) -> Result<(), Err
 pub struct Outline<'a, T> {
     leads: Vec<Lead<'a>>,
     fields: Vec<T>,
+    /// How many of them the last object had.
+    len: usize,
 }
 
 /// The text from the brace or the previous value up to a value.
@@ -108,32 +127,34 @@ struct Lead<'a> {
 }
 
 impl<'a> Lead<'a> {
-    fn new(text: &'a [u8], start: u8x16) -> Self {
-        Self { text, start, mask: (1 << text.len().min(16)) - 1 }
+    fn new(text: &'a [u8]) -> Self {
+        Self { text, start: padded(text), mask: (1 << text.len().min(16)) - 1 }
     }
 }
 
 impl<T> Default for Outline<'_, T> {
     fn default() -> Self {
-        Self { leads: Vec::new(), fields: Vec::new() }
+        Self { leads: Vec::new(), fields: Vec::new(), len: 0 }
     }
 }
 
 impl<T> Outline<'_, T> {
     pub fn fields(&self) -> &[T] {
-        &self.fields
+        &self.fields[..self.len]
     }
 
     fn truncate(&mut self, len: usize) {
         self.leads.truncate(len);
         self.fields.truncate(len);
+        self.len = self.len.min(len);
     }
 }
 
 impl<'a> Object<'a> {
     /// Null if there is no such field.
+    #[inline]
     pub fn get(&self, name: &str) -> Value<'a> {
-        self.fields.iter().find(|field| field.0 == name).map(|field| field.1).unwrap_or_default()
+        self.fields().iter().find(|field| field.0 == name).map(|field| field.1).unwrap_or_default()
     }
 }
 
@@ -153,6 +174,17 @@ impl<'a> Scanner<'a> {
         }
         scanner.peek();
         if scanner.at == text.len() { Ok(()) } else { Err(Error::MoreFollows) }
+    }
+
+    /// What has yet to be read.
+    #[inline(always)]
+    pub fn rest(&self) -> &'a str {
+        &self.text[self.at..]
+    }
+
+    /// For a caller that knows the rest of the document to be valid, and is in its outermost object.
+    pub fn skip_to_last_brace(&mut self) {
+        self.at = self.text.trim_ascii_end().len() - 1;
     }
 
     /// Reads the next value into `object` if it is one, and otherwise passes over it.
@@ -181,8 +213,8 @@ impl<'a> Scanner<'a> {
         }
         self.enter()?;
         for n in 0.. {
-            let (start, block) = (self.at, self.block());
-            if let Some(lead) = outline.leads.get(n).filter(|lead| self.is_at(lead, block)) {
+            let start = self.at;
+            if let Some(lead) = outline.leads.get(n).filter(|lead| self.is_at(lead)) {
                 self.at += lead.text.len();
             } else if self.has_item(n == 0, b'}')? {
                 if n == MAX_FIELDS {
@@ -190,12 +222,25 @@ impl<'a> Scanner<'a> {
                 }
                 outline.truncate(n);
                 outline.fields.push(named(self.name()?));
-                outline.leads.push(Lead::new(&self.text.as_bytes()[start..self.at], block));
+                outline.leads.push(Lead::new(&self.text.as_bytes()[start..self.at]));
             } else {
-                outline.truncate(n);
+                outline.len = n;
                 break;
             }
             read(self, &mut outline.fields[n])?;
+        }
+        Ok(true)
+    }
+
+    /// Reads the next value item by item if it is an array, and otherwise passes over it. `read` must consume an item.
+    pub fn array(&mut self, mut read: impl FnMut(&mut Self) -> Result<(), Error>) -> Result<bool, Error> {
+        if self.peek() != b'[' {
+            return self.value().map(|_| false);
+        }
+        self.enter()?;
+        let mut is_first = true;
+        while self.has_item(std::mem::take(&mut is_first), b']')? {
+            read(self)?;
         }
         Ok(true)
     }
@@ -283,30 +328,36 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// The next 16 bytes. Zeros follow the end.
-    #[inline(always)]
-    fn block(&self) -> u8x16 {
-        let rest = &self.text.as_bytes()[self.at..];
-        rest.first_chunk().map_or_else(|| padded(rest), |block| u8x16::from_array(*block))
-    }
-
-    /// Advances to the first byte that `stops` marks. It must mark zeros.
+    /// Advances to the first byte that `stops` marks, or to the end.
     #[inline(always)]
     fn skip_until(&mut self, stops: impl Fn(u8x16) -> u8x16) {
-        loop {
-            let found = stops(self.block()).to_bitmask();
+        let bytes = self.text.as_bytes();
+        let mut at = self.at;
+        while let Some(block) = bytes[at..].first_chunk() {
+            let found = stops(u8x16::from_array(*block)).to_bitmask();
             if found != 0 {
-                self.at += found.trailing_zeros() as usize;
+                self.at = at + found.trailing_zeros() as usize;
                 return;
             }
-            self.at += 16;
+            at += 16;
         }
+        let left = bytes.len() - at;
+        let found = match bytes.last_chunk() {
+            Some(last) => stops(u8x16::from_array(*last)).to_bitmask() >> (16 - left),
+            None => stops(padded(&bytes[at..])).to_bitmask(),
+        };
+        self.at = at + left.min(found.trailing_zeros() as usize);
     }
 
     #[inline(always)]
-    fn is_at(&self, lead: &Lead, block: u8x16) -> bool {
-        block.simd_eq(lead.start).to_bitmask() & lead.mask == lead.mask
-            && (lead.text.len() <= 16 || self.text.as_bytes()[self.at..].starts_with(lead.text))
+    fn is_at(&self, lead: &Lead) -> bool {
+        let rest = &self.text.as_bytes()[self.at..];
+        match rest.first_chunk() {
+            Some(block) if lead.text.len() <= 16 => {
+                u8x16::from_array(*block).simd_eq(lead.start).to_bitmask() & lead.mask == lead.mask
+            }
+            _ => rest.starts_with(lead.text),
+        }
     }
 
     #[inline(always)]

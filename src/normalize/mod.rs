@@ -1,5 +1,6 @@
 //! Turns raw records into typed changes, without I/O.
 
+mod builder;
 pub mod chunks;
 mod envelope;
 pub mod flat;
@@ -7,6 +8,7 @@ pub mod hashing;
 pub mod json;
 mod layout;
 mod misfits;
+mod mould;
 mod redaction;
 mod rows;
 mod subject;
@@ -21,7 +23,7 @@ use std::{
 use bytes::Bytes;
 use chunks::Piece;
 use envelope::{Envelope, Event, Ids};
-use json::{Field, Object};
+use json::{Field, Object, is_same_name};
 use layout::Layout;
 pub use misfits::{Misfit, Misfits};
 use rows::Rows;
@@ -195,7 +197,8 @@ impl Normalizer {
         let table = self.by_id[&id];
         let name = &self.tables.mirrored[table].name;
         let op = Op::Update;
-        let mut pass = Pass::new(self, 0);
+        let expected_rows = memchr::memchr_iter(b'\n', images.as_bytes()).count();
+        let mut pass = Pass { expected_rows, ..Pass::new(self, 0) };
         let mut image = Object::default();
         for text in images.lines() {
             let read = json::read_object(text, &mut image).map_err(|error| format!("the row {error}"));
@@ -240,6 +243,8 @@ struct Pass<'n> {
     normalizer: &'n Normalizer,
     rows: Vec<Option<Box<Rows<'n>>>>,
     expected_rows: usize,
+    /// The table of the last record that had its present name.
+    last_table: Option<usize>,
     out: Parsed,
 }
 
@@ -252,6 +257,7 @@ impl<'n> Pass<'n> {
             normalizer,
             expected_rows: (each + 3 * each.isqrt()).min(records),
             rows,
+            last_table: None,
             out: Parsed::default(),
         }
     }
@@ -307,9 +313,22 @@ impl<'n> Pass<'n> {
         self.normalizer.tables.former_names.get(&name).cloned().unwrap_or(Some(name))
     }
 
+    fn find(&mut self, event: &Event) -> Option<usize> {
+        let has_the_name = |at: &usize| {
+            let name = &self.normalizer.tables.mirrored[*at].name;
+            is_same_name(&name.table, &event.table) && is_same_name(&name.schema, &event.schema)
+        };
+        if let Some(last) = self.last_table.filter(has_the_name) {
+            return Some(last);
+        }
+        let found = self.normalizer.find(event);
+        self.last_table = found.filter(has_the_name);
+        found
+    }
+
     fn apply(&mut self, event: &Event, image: &[Field], ids: Ids) -> Result<(), String> {
         let tables = &self.normalizer.tables;
-        if let Some(table) = self.normalizer.find(event) {
+        if let Some(table) = self.find(event) {
             let outcome = self.push(table, event.op, event.version, image, ids);
             let is_doubted = || {
                 tables

@@ -1,21 +1,13 @@
 //! Collects row images of one table into Arrow columns.
 
-use std::sync::Arc;
-
-use arrow_array::{
-    Array, ArrayRef, RecordBatch,
-    builder::{
-        BooleanBuilder, Date32Builder, Decimal128Builder, Float32Builder, Float64Builder, Int32Builder,
-        Int64Builder, LargeBinaryBuilder, StringBuilder, TimestampMicrosecondBuilder,
-    },
-};
-use arrow_schema::DataType;
+use arrow_array::{ArrayRef, RecordBatch, builder::StringBuilder};
 
 use super::{
     Misfit, Parsed,
+    builder::Builder,
     envelope::Ids,
     hashing::{as_marked, hash_value},
-    json::{Field, Value},
+    json::{Field, Shape, Value, is_same_name},
     layout::{Layout, scalar},
     values::{convert, is_of_another_type},
 };
@@ -62,11 +54,14 @@ impl<'n> Rows<'n> {
     ) -> Result<(), String> {
         let table = &*self.layout.table;
         self.rescued.clear();
-        self.found.fill(None);
         let mut rescues = 0;
-        for (at, field) in image.iter().enumerate() {
-            let in_order = self.layout.columns.get(at).is_some_and(|column| column.name == field.0);
-            let place = match in_order {
+        self.found.fill(None);
+        let columns = self.layout.columns.iter().zip(image);
+        let in_order = columns.take_while(|(column, field)| is_same_name(&column.name, &field.0)).count();
+        self.found.iter_mut().zip(0..in_order).for_each(|(found, at)| *found = Some(at));
+        for (at, field) in image.iter().enumerate().skip(in_order) {
+            let is_in_place = self.layout.columns.get(at).is_some_and(|column| column.name == field.0);
+            let place = match is_in_place {
                 true => Some(Some(at)),
                 false => self.layout.place(&field.0, version).map(|place| place.column),
             };
@@ -96,9 +91,12 @@ impl<'n> Rows<'n> {
         if version <= self.layout.newcomers_until {
             self.note_newcomers(version, image, out);
         }
-        let value = |column: usize| self.found[column].map(|at| image[at].1).unwrap_or_default();
+        let value = |column: usize| *self.found[column].map_or(&Value::NULL, |at| &image[at].1);
         for &at in &table.key {
             let (column, name) = (&table.columns[at], &table.name);
+            if matches!((column.kind, value(at).shape), (Kind::Uuid | Kind::Text, Shape::String)) {
+                continue;
+            }
             let converted = convert(column.kind, value(at));
             if matches!(converted, Ok(Cell::Null) | Err(_)) {
                 out.misfits.note(name, Misfit::Key, version);
@@ -135,7 +133,7 @@ impl<'n> Rows<'n> {
                 .filter(|(at, _)| !table.key.contains(at))
                 .for_each(|(_, at)| *at = None);
         }
-        let value = |column: usize| self.found[column].map(|at| image[at].1).unwrap_or_default();
+        let value = |column: usize| *self.found[column].map_or(&Value::NULL, |at| &image[at].1);
         let hash_key = table.privacy.hash_key.as_ref();
         if let Some(key) = hash_key {
             self.refuse_other_keys(key, image)?;
@@ -145,15 +143,12 @@ impl<'n> Rows<'n> {
                 with_hash(key, source.kind, value(at), |cell| builder.push(cell));
                 continue;
             }
-            let converted = convert(column.kind, value(at));
-            if converted.is_err() {
+            if !builder.push_value(column.kind, value(at)) {
                 rescues += rescue(&mut self.rescued, &column.sink_name, value(at).raw);
                 if is_of_another_type(column.kind, value(at)) {
                     out.misfits.note(&table.name, Misfit::Value(column.name.clone()), version);
                 }
             }
-            let (Ok(cell) | Err(cell)) = &converted;
-            builder.push(cell);
         }
         self.columns[table.version_at()].push(&Cell::Int(version.0));
         self.rescued.push('}');
@@ -270,83 +265,4 @@ fn rescue(object: &mut String, name: &str, wire_text: &str) -> u64 {
     let opening = if object.is_empty() { '{' } else { ',' };
     object.push_str(&format!("{opening}{}:{wire_text}", serde_json::Value::from(name)));
     1
-}
-
-enum Builder {
-    Int(Int32Builder),
-    Long(Int64Builder),
-    Date(Date32Builder),
-    Timestamp(TimestampMicrosecondBuilder),
-    Float(Float32Builder),
-    Double(Float64Builder),
-    Decimal(Decimal128Builder),
-    Bool(BooleanBuilder),
-    Bytes(LargeBinaryBuilder),
-    Text(StringBuilder),
-}
-
-/// Runs the same expression on whichever builder it is.
-macro_rules! on_builder {
-    ($value:expr, $b:ident => $body:expr) => {
-        match $value {
-            Builder::Int($b) => $body,
-            Builder::Long($b) => $body,
-            Builder::Date($b) => $body,
-            Builder::Timestamp($b) => $body,
-            Builder::Float($b) => $body,
-            Builder::Double($b) => $body,
-            Builder::Decimal($b) => $body,
-            Builder::Bool($b) => $body,
-            Builder::Bytes($b) => $body,
-            Builder::Text($b) => $body,
-        }
-    };
-}
-
-impl Builder {
-    fn new(data_type: &DataType, rows: usize) -> Self {
-        let exact = data_type.clone();
-        // Saves the first few doublings, which are most of them for a table with few rows in a page.
-        let text_bytes = (16 * rows).min(1024);
-        match data_type {
-            DataType::Int32 => Self::Int(Int32Builder::with_capacity(rows)),
-            DataType::Int64 => Self::Long(Int64Builder::with_capacity(rows)),
-            DataType::Date32 => Self::Date(Date32Builder::with_capacity(rows)),
-            DataType::Timestamp(..) => {
-                Self::Timestamp(TimestampMicrosecondBuilder::with_capacity(rows).with_data_type(exact))
-            }
-            DataType::Float32 => Self::Float(Float32Builder::with_capacity(rows)),
-            DataType::Float64 => Self::Double(Float64Builder::with_capacity(rows)),
-            DataType::Decimal128(..) => {
-                Self::Decimal(Decimal128Builder::with_capacity(rows).with_data_type(exact))
-            }
-            DataType::Boolean => Self::Bool(BooleanBuilder::with_capacity(rows)),
-            DataType::LargeBinary => Self::Bytes(LargeBinaryBuilder::with_capacity(rows, 0)),
-            _ => Self::Text(StringBuilder::with_capacity(rows, text_bytes)),
-        }
-    }
-
-    #[inline(always)]
-    fn push(&mut self, cell: &Cell) {
-        match (self, cell) {
-            (Self::Int(b), Cell::Int(v)) => b.append_value(*v as i32),
-            (Self::Date(b), Cell::Int(v)) => b.append_value(*v as i32),
-            (Self::Long(b), Cell::Int(v)) => b.append_value(*v),
-            (Self::Timestamp(b), Cell::Int(v)) => b.append_value(*v),
-            (Self::Float(b), Cell::Float(v)) => b.append_value(*v),
-            (Self::Double(b), Cell::Double(v)) => b.append_value(*v),
-            (Self::Decimal(b), Cell::Decimal(v)) => b.append_value(*v),
-            (Self::Bool(b), Cell::Bool(v)) => b.append_value(*v),
-            (Self::Bytes(b), Cell::Bytes(v)) => b.append_value(v),
-            (Self::Text(b), Cell::Text(v)) => b.append_value(v),
-            (builder, Cell::Null) => on_builder!(builder, b => b.append_null()),
-            _ => unreachable!("a value is converted for its column's kind"),
-        }
-    }
-
-    fn finish(mut self) -> ArrayRef {
-        let mut array: ArrayRef = on_builder!(&mut self, b => Arc::new(b.finish()));
-        array.shrink_to_fit();
-        array
-    }
 }

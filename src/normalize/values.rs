@@ -3,6 +3,9 @@
 use std::{borrow::Cow, ops::RangeInclusive};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use lexical_core::{
+    FromLexicalWithOptions, ParseIntegerOptions, format, parse_integer_options::LARGE_NUMBERS,
+};
 use rust_decimal::Decimal;
 
 use super::json::{Shape, Value};
@@ -61,11 +64,19 @@ pub fn is_of_another_type(kind: Kind, value: Value) -> bool {
 }
 
 #[inline(always)]
+pub fn whole_number<N>(text: &str) -> Option<N>
+where
+    N: FromLexicalWithOptions<Options = ParseIntegerOptions>,
+{
+    lexical_core::parse_with_options::<_, { format::STANDARD }>(text.as_bytes(), &LARGE_NUMBERS).ok()
+}
+
+#[inline(always)]
 fn integer(value: Value) -> Option<i64> {
     if value.shape != Shape::Number {
         return None;
     }
-    lexical_core::parse(value.raw.as_bytes()).ok().or_else(|| decimal(value.raw, 19, 0)?.try_into().ok())
+    whole_number(value.raw).or_else(|| decimal(value.raw, 19, 0)?.try_into().ok())
 }
 
 fn float<F: std::str::FromStr + Into<f64> + Copy>(value: Value) -> Option<F> {
@@ -94,7 +105,21 @@ fn without_exponent(text: &str) -> Option<String> {
     Decimal::from_scientific(text).ok().map(|number| number.to_string())
 }
 
+/// The usual case, in one pass: a short number without a sign, with as many places as its column.
+#[inline(always)]
+fn usual_decimal(text: &[u8], precision: u8, scale: u8) -> Option<i128> {
+    let point = text.len().checked_sub(usize::from(scale) + 1).filter(|&point| text[point] == b'.')?;
+    if point == 0 || text.len() - 1 > usize::from(precision.min(18)) {
+        return None;
+    }
+    let add = |number: i64, byte: &u8| byte.is_ascii_digit().then(|| number * 10 + i64::from(byte - b'0'));
+    text[point + 1..].iter().try_fold(text[..point].iter().try_fold(0, add)?, add).map(i128::from)
+}
+
 fn decimal(text: &str, precision: u8, scale: u8) -> Option<i128> {
+    if let Some(number) = usual_decimal(text.as_bytes(), precision, scale) {
+        return Some(number);
+    }
     let Some((negative, whole, fraction)) = digits(text) else {
         return decimal(&without_exponent(text)?, precision, scale);
     };

@@ -10,18 +10,30 @@ use futures::future::{Either, ready};
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use tokio::runtime::{Handle, RuntimeFlavor};
 
+const PARALLEL_ROWS: usize = 8192;
+
+/// A pool has a thread for each core and no more, because every thread that allocates keeps memory of its own.
+static POOL: LazyLock<ThreadPool> = LazyLock::new(|| pool("pool", 0));
+static AHEAD: LazyLock<ThreadPool> = LazyLock::new(|| pool("pool-ahead", 5));
+
+fn pool(name: &'static str, niceness: i32) -> ThreadPool {
+    // Only Linux gives each thread a priority of its own.
+    let lower = move |_| _ = cfg!(target_os = "linux").then(|| rustix::process::nice(niceness));
+    let builder = ThreadPoolBuilder::new().thread_name(move |_| name.into()).start_handler(lower);
+    builder.build().expect("threads can be started")
+}
+
 pub fn cores() -> usize {
-    rayon_core::current_num_threads()
+    POOL.current_num_threads()
 }
 
 fn threaded() -> bool {
     Handle::try_current().is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread)
 }
 
-/// Queues `work` at once, without waiting to be polled. The pool has a thread for each core and no
-/// more, because every thread that allocates keeps memory of its own.
+/// Queues `work` at once, without waiting to be polled.
 pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = T> + Send {
-    queue(work, rayon_core::spawn_fifo)
+    queue(work, &POOL)
 }
 
 /// For work that can run ahead. It yields to the commit, and so fills the time that the commit
@@ -29,23 +41,18 @@ pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> im
 pub fn spawn_ahead<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> impl Future<Output = T> + Send {
-    static POOL: LazyLock<ThreadPool> = LazyLock::new(|| {
-        // Only Linux gives each thread a priority of its own.
-        let lower = |_| _ = cfg!(target_os = "linux").then(|| rustix::process::nice(5));
-        ThreadPoolBuilder::new().start_handler(lower).build().expect("threads can be started")
-    });
-    queue(work, |job| POOL.spawn_fifo(job))
+    queue(work, &AHEAD)
 }
 
 fn queue<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
-    submit: fn(Box<dyn FnOnce() + Send>),
+    pool: &'static LazyLock<ThreadPool>,
 ) -> impl Future<Output = T> + Send {
     if !threaded() {
         return Either::Left(ready(work()));
     }
     let (done, outcome) = tokio::sync::oneshot::channel();
-    submit(Box::new(move || drop(done.send(catch_unwind(AssertUnwindSafe(work))))));
+    pool.spawn_fifo(move || drop(done.send(catch_unwind(AssertUnwindSafe(work)))));
     Either::Right(async {
         outcome.await.expect("the pool runs every job").unwrap_or_else(|panic| resume_unwind(panic))
     })
@@ -54,4 +61,25 @@ fn queue<T: Send + 'static>(
 /// For work that borrows. Other futures of the calling task wait meanwhile.
 pub fn in_place<T>(work: impl FnOnce() -> T) -> T {
     if threaded() { tokio::task::block_in_place(work) } else { work() }
+}
+
+/// Runs `each` on every item, on all cores if they hold enough `rows` to be worth it. It blocks.
+pub fn map<Item: Send, T: Send>(
+    items: impl IntoIterator<Item = Item>,
+    rows: usize,
+    each: impl Fn(Item) -> T + Sync,
+) -> Vec<T> {
+    if rows < PARALLEL_ROWS {
+        return items.into_iter().map(each).collect();
+    }
+    let items: Vec<_> = items.into_iter().collect();
+    let mut outcomes: Vec<_> = items.iter().map(|_| None).collect();
+    in_place(|| {
+        POOL.in_place_scope(|scope| {
+            for (item, outcome) in items.into_iter().zip(&mut outcomes) {
+                scope.spawn(|_| *outcome = Some(each(item)));
+            }
+        });
+    });
+    outcomes.into_iter().flatten().collect()
 }

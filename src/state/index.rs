@@ -1,29 +1,24 @@
 //! A map from key to version and slot that stays within a memory budget.
 //!
 //! It is split by the key's first bits. Each part is a hash table; when one may not grow, it is
-//! merged into that part's sorted file on local disk and emptied. It is a cache, so nothing is synced.
+//! spilled to local disk and emptied. It is a cache, so nothing is synced.
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-};
+use std::{io, sync::Arc};
 
 use hashbrown::HashTable;
 
-use super::{spill::Run, stored};
-use crate::model::{Key, Version};
+use super::{Budget, spill::Spilled, stored};
+use crate::{
+    model::{Key, Version},
+    platform::cpu,
+};
 
-const PART_BITS: u32 = 4;
+pub const PART_BITS: u32 = 4;
 pub const PARTS: usize = 1 << PART_BITS;
 /// Below this a part grows whatever the budget, since spilling it would free nothing.
 const SMALL_PART: usize = 512;
 /// In a hash table that is full.
 const LEAST_BYTES_PER_KEY: usize = 38;
-const PARALLEL_KEYS: usize = 20_000;
 const PUT_AT_ONCE: usize = 128 << 10;
 
 /// Where a row is. Only the sink interprets it.
@@ -49,19 +44,6 @@ impl Entry {
     }
 }
 
-/// Memory that all indexes share.
-pub struct Budget {
-    limit_bytes: usize,
-    used_bytes: AtomicUsize,
-    folder: PathBuf,
-}
-
-impl Budget {
-    pub fn new(limit_bytes: usize, folder: PathBuf) -> Arc<Self> {
-        Arc::new(Self { limit_bytes, used_bytes: AtomicUsize::new(0), folder })
-    }
-}
-
 pub struct Index {
     pub(super) parts: Vec<Part>,
     pub(super) budget: Arc<Budget>,
@@ -70,7 +52,7 @@ pub struct Index {
 #[derive(Default)]
 pub(super) struct Part {
     pub recent: HashTable<(Key, Entry)>,
-    pub spilled: Option<Run>,
+    pub spilled: Spilled,
     charged_bytes: usize,
 }
 
@@ -100,21 +82,17 @@ impl Index {
     }
 
     pub fn get_all(&self, keys: &[Key]) -> io::Result<Vec<Option<Entry>>> {
-        let mut work: Vec<_> = self.parts.iter().map(|part| (part, Vec::new(), Vec::new())).collect();
-        keys.iter().for_each(|&key| work[part_of(key)].1.push(key));
-        let outcome = for_each_part(&mut work, keys.len(), |(part, keys, found)| {
-            part.get_all(keys).map(|all| *found = all)
+        let mut by_part = [const { Vec::new() }; PARTS];
+        keys.iter().for_each(|&key| by_part[part_of(key)].push(key));
+        let found = cpu::map(self.parts.iter().zip(by_part), keys.len(), |(part, keys)| {
+            part.get_all(&keys).map(Vec::into_iter).map_err(|error| self.budget.explain(error))
         });
-        outcome.map_err(|error| self.budget.explain(error))?;
-        let mut found: Vec<_> = work.into_iter().map(|(_, _, found)| found.into_iter()).collect();
-        Ok(keys
-            .iter()
-            .map(|&key| found[part_of(key)].next().filter(|entry| *entry != Entry::ABSENT))
-            .collect())
+        let mut found = found.into_iter().collect::<io::Result<Vec<_>>>()?;
+        Ok(keys.iter().map(|&key| found[part_of(key)].next().flatten()).collect())
     }
 
     pub fn put_all(&mut self, entries: impl IntoIterator<Item = (Key, Entry)>) -> io::Result<()> {
-        let (budget, mut entries) = (&*self.budget, entries.into_iter().peekable());
+        let (budget, mut entries) = (&self.budget, entries.into_iter().peekable());
         let mut work: Vec<_> = self.parts.iter_mut().map(|part| (part, Vec::new())).collect();
         while entries.peek().is_some() {
             let count =
@@ -134,59 +112,25 @@ pub(super) fn for_each_part<T: Send>(
     keys: usize,
     each: impl Fn(&mut T) -> io::Result<()> + Sync,
 ) -> io::Result<()> {
-    if keys < PARALLEL_KEYS {
-        return work.iter_mut().try_for_each(each);
-    }
-    let (mut outcomes, each) = (work.iter().map(|_| Ok(())).collect::<Vec<_>>(), &each);
-    rayon_core::scope(|scope| {
-        work.iter_mut()
-            .zip(&mut outcomes)
-            .for_each(|(item, outcome)| scope.spawn(move |_| *outcome = each(item)))
-    });
-    outcomes.into_iter().collect()
-}
-
-impl Budget {
-    pub(super) fn folder(&self) -> &Path {
-        &self.folder
-    }
-
-    pub(super) fn free_bytes(&self) -> usize {
-        self.limit_bytes.saturating_sub(self.used_bytes.load(Relaxed))
-    }
-
-    pub(super) fn has_room(&self, bytes: usize) -> bool {
-        self.used_bytes.load(Relaxed) + bytes <= self.limit_bytes
-    }
-
-    pub(super) fn explain(&self, error: io::Error) -> io::Error {
-        io::Error::other(format!(
-            "cannot keep the index in {} (limits.spill_folder): {error}",
-            self.folder.display()
-        ))
-    }
+    cpu::map(work, keys, each).into_iter().collect()
 }
 
 impl Part {
-    fn get_all(&self, keys: &[Key]) -> io::Result<Vec<Entry>> {
-        let (mut found, mut on_disk) = (Vec::with_capacity(keys.len()), Vec::new());
-        for (at, &key) in keys.iter().enumerate() {
-            let recent = self.recent.find(key.1, |item| item.0 == key);
-            found.push(recent.map_or(Entry::ABSENT, |item| item.1));
-            if recent.is_none() && self.spilled.is_some() {
-                on_disk.push((key, at));
-            }
+    pub fn get_all(&self, keys: &[Key]) -> io::Result<Vec<Option<Entry>>> {
+        let recent = |key: &Key| self.recent.find(key.1, |item| item.0 == *key).map(|item| item.1);
+        let mut found: Vec<_> = keys.iter().map(recent).collect();
+        if !self.spilled.is_empty() {
+            let on_disk = keys.iter().copied().zip(0..).filter(|(_, at)| found[*at].is_none()).collect();
+            self.spilled.find(on_disk, &mut found)?;
         }
-        radsort::sort_by_key(&mut on_disk, |(key, _)| stored::prefix(*key));
-        self.spilled.iter().try_for_each(|run| run.find(&on_disk, &mut found))?;
-        Ok(found)
+        Ok(found.into_iter().map(|entry| entry.filter(|entry| *entry != Entry::ABSENT)).collect())
     }
 
     pub fn find_mut(&mut self, key: Key) -> Option<&mut Entry> {
         self.recent.find_mut(key.1, |item| item.0 == key).map(|item| &mut item.1)
     }
 
-    fn put(&mut self, (key, entry): (Key, Entry), budget: &Budget) -> io::Result<()> {
+    fn put(&mut self, (key, entry): (Key, Entry), budget: &Arc<Budget>) -> io::Result<()> {
         if let Some(known) = self.find_mut(key) {
             *known = entry;
             return Ok(());
@@ -200,8 +144,8 @@ impl Part {
     /// Adds a key that is not in the table, unless that is full and may not grow.
     pub fn try_insert(&mut self, item: (Key, Entry), budget: &Budget) -> bool {
         if self.recent.len() == self.recent.capacity() {
-            // A spill rewrites the whole file, so a part that others crowded out still gets a little.
-            let worth_spilling = SMALL_PART.max(self.spilled.as_ref().map_or(0, Run::len) / 64);
+            // A part that others crowded out still gets a little, which keeps its runs few.
+            let worth_spilling = SMALL_PART.max(self.spilled.len() / 256);
             if !budget.has_room(self.charged_bytes) && self.recent.len() >= worth_spilling {
                 return false;
             }
@@ -212,7 +156,7 @@ impl Part {
     }
 
     pub fn take_recent(&mut self, budget: &Budget) -> HashTable<(Key, Entry)> {
-        budget.used_bytes.fetch_sub(std::mem::take(&mut self.charged_bytes), Relaxed);
+        budget.refund_table(std::mem::take(&mut self.charged_bytes));
         std::mem::take(&mut self.recent)
     }
 
@@ -221,23 +165,26 @@ impl Part {
         self.recent.reserve(self.recent.capacity() - self.recent.len() + 1, |item| item.0.1);
         let grown = self.recent.allocation_size() - self.charged_bytes;
         self.charged_bytes += grown;
-        budget.used_bytes.fetch_add(grown, Relaxed);
+        budget.charge_table(grown);
     }
 
-    /// Moves the table's entries into the file.
+    /// Moves the table's entries to disk.
     #[cold]
-    fn spill(&mut self, budget: &Budget) -> io::Result<()> {
+    fn spill(&mut self, budget: &Arc<Budget>) -> io::Result<()> {
         let mut items = Vec::new();
         stored::sort(&self.recent.iter().copied().map(stored::encode).collect::<Vec<_>>(), &mut items);
-        self.spilled = Some(Run::merge(self.spilled.as_ref(), &items, &budget.folder)?);
-        self.recent.clear();
+        self.spilled.add(&items, budget)?;
+        match budget.has_room(0) {
+            true => self.recent.clear(),
+            false => drop(self.take_recent(budget)),
+        }
         Ok(())
     }
 }
 
 impl Drop for Index {
     fn drop(&mut self) {
-        self.budget.used_bytes.fetch_sub(self.charged_bytes(), Relaxed);
+        self.budget.refund_table(self.charged_bytes());
     }
 }
 
@@ -252,11 +199,21 @@ mod tests {
 
     #[test]
     fn a_spilled_index_answers_as_a_map_does_and_keeps_its_budget() {
-        let budget = Budget::new(0, std::env::temp_dir());
+        // The first has no room for filters.
+        [0, 500_000].into_iter().for_each(compare_with_a_map);
+    }
+
+    fn compare_with_a_map(limit: usize) {
+        let budget = Budget::new(limit, std::env::temp_dir());
         let (mut index, mut model, mut rng) =
             (Index::new(&budget), BTreeMap::new(), SmallRng::seed_from_u64(1));
-        let keys: Vec<_> = (0..60_000u32).map(|n| KeySeed(3, 4).hash(&n.to_le_bytes())).collect();
-        for round in 0..12 {
+        // Half of the keys share their prefixes with others.
+        let key = |n: u32| match KeySeed(3, 4).hash(&n.to_le_bytes()) {
+            Key(first, second) if n.is_multiple_of(2) => Key(first & 0xffc0_0000_ffff_ffff, second),
+            key => key,
+        };
+        let keys: Vec<_> = (0..200_000).map(key).collect();
+        for round in 0..30 {
             for _ in 0..10_000 {
                 let key = keys[rng.random_range(0..keys.len())];
                 let entry =
@@ -265,11 +222,13 @@ mod tests {
                 model.insert(key, entry);
             }
             // Both many neighbouring keys and a few scattered ones.
-            let asked = &keys[..if round % 2 == 0 { keys.len() } else { 40 }];
+            let asked = &keys[..if round % 5 == 4 { keys.len() } else { 400 }];
             let wanted: Vec<_> = asked.iter().map(|key| model.get(key).copied().flatten()).collect();
             assert_eq!(index.get_all(asked).unwrap(), wanted);
         }
-        assert!(index.parts.iter().all(|part| part.spilled.is_some()));
-        assert!(budget.used_bytes.load(Relaxed) < 600_000);
+        assert!(index.parts.iter().all(|part| !part.spilled.is_empty()));
+        assert!(budget.used_bytes() < 800_000);
+        drop(index);
+        assert_eq!(budget.used_bytes(), 0);
     }
 }

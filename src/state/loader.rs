@@ -3,12 +3,13 @@
 //! Entries go into the hash tables while they fit. Once they do not, all are sorted straight to
 //! disk, which costs far less than filling and spilling the tables again and again.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use super::{
     Budget, Entry, Found, LiveRows, Slot, TableIndex,
     index::{PARTS, Part, for_each_part, part_of},
     sorter::{self, Buckets, Sorter},
+    spill::Spilled,
     stored::{self, DiskEntry},
 };
 use crate::model::{Key, Version};
@@ -21,7 +22,7 @@ struct Pending {
     doubles: Vec<(Key, Entry)>,
 }
 
-type Step = fn(&mut PartLoad, &mut Part, &Budget) -> io::Result<()>;
+type Step = fn(&mut PartLoad, &mut Part, &Arc<Budget>) -> io::Result<()>;
 
 #[derive(Default)]
 pub struct Loading {
@@ -114,7 +115,7 @@ impl TableIndex {
 
     fn for_each_load(&mut self, keys: usize, at_once: usize, each: Step) -> io::Result<()> {
         let mut work: Vec<_> = self.loading.parts.iter_mut().zip(&mut self.keys.parts).collect();
-        let budget = &*self.keys.budget;
+        let budget = &self.keys.budget;
         work.chunks_mut(at_once)
             .try_for_each(|work| for_each_part(work, keys, |(load, part)| each(load, part, budget)))
             .map_err(|error| budget.explain(error))
@@ -123,7 +124,7 @@ impl TableIndex {
 
 impl PartLoad {
     /// Moves the items into the hash table, and keeps those that it has no room for.
-    fn absorb(&mut self, part: &mut Part, budget: &Budget) -> io::Result<()> {
+    fn absorb(&mut self, part: &mut Part, budget: &Arc<Budget>) -> io::Result<()> {
         for (key, entry) in std::mem::take(&mut self.items).iter() {
             if let Some(known) = part.find_mut(key) {
                 combine(key, known, entry, &mut self.pending);
@@ -135,20 +136,20 @@ impl PartLoad {
     }
 
     /// Moves the items to disk, with all that the hash table holds.
-    fn stage(&mut self, part: &mut Part, budget: &Budget) -> io::Result<()> {
+    fn stage(&mut self, part: &mut Part, budget: &Arc<Budget>) -> io::Result<()> {
         part.take_recent(budget).into_iter().for_each(|item| self.items.push(item));
         let sorter = self.sorter.take().map_or_else(|| Sorter::new(budget.folder()), Ok)?;
         self.sorter.insert(sorter).add(std::mem::take(&mut self.items))
     }
 
-    fn drop_repeats(&mut self, _: &mut Part, _: &Budget) -> io::Result<()> {
+    fn drop_repeats(&mut self, _: &mut Part, _: &Arc<Budget>) -> io::Result<()> {
         let Some(sorter) = &mut self.sorter else { return Ok(()) };
         sorter.thin(|items| combine_repeats(items, &mut self.pending))
     }
 
-    fn finish(&mut self, part: &mut Part, _: &Budget) -> io::Result<()> {
+    fn finish(&mut self, part: &mut Part, budget: &Arc<Budget>) -> io::Result<()> {
         let Some(sorter) = self.sorter.take() else { return Ok(()) };
-        part.spilled = Some(sorter.finish(|items| combine_repeats(items, &mut self.pending))?);
+        part.spilled = Spilled::of(sorter.finish(budget, |items| combine_repeats(items, &mut self.pending))?);
         Ok(())
     }
 }
@@ -234,7 +235,7 @@ mod tests {
             assert_eq!(pending.into_iter().collect::<BTreeMap<_, _>>(), deletes);
             assert_eq!(index.keys.get_all(&keys).unwrap(), wanted);
             assert_eq!((index.rows, index.newest), (25_000, Version(99)));
-            assert_eq!(budget.has_room(limit), spills, "sorting to disk gives the memory back");
+            assert_eq!(budget.used_bytes() < 200_000, spills, "sorting to disk gives the memory back");
         }
     }
 

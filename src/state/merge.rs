@@ -4,10 +4,17 @@ use std::{io, sync::Arc};
 
 use arrow_array::RecordBatch;
 use arrow_select::filter::filter_record_batch;
-use hashbrown::{HashTable, hash_table};
 
-use super::{Entry, TableIndex};
-use crate::model::{Changes, Counts, Digest, Key, Op, Origin, TableSchema, Version};
+use super::{
+    Entry, TableIndex,
+    standings::{Standings, beats},
+};
+use crate::{
+    model::{Changes, Counts, Digest, Key, Op, Origin, TableSchema, Version},
+    platform::cpu,
+};
+
+const PARTS_COPIED_AT_ONCE: usize = 16;
 
 /// Versions past which a table's changes and rows are not taken at face value.
 #[derive(Clone, Copy, Debug)]
@@ -70,77 +77,88 @@ pub struct Merge {
     pub ceiling: Version,
 }
 
+/// What some of a batch's changes do to their table.
+#[derive(Default)]
+struct Effect {
+    winners: Vec<Winner>,
+    refused: Vec<(Winner, String)>,
+    /// Winners from the stream.
+    applied: u64,
+    digest: Digest,
+    added_rows: u64,
+    removed_rows: u64,
+    removed_future_rows: u64,
+    newest: Version,
+}
+
+impl Effect {
+    fn add(&mut self, winner: Winner, ceiling: Version) {
+        if let Some(old) = winner.replaces {
+            self.digest.remove(winner.key, old.version);
+            self.removed_rows += 1;
+            self.removed_future_rows += u64::from(old.version > ceiling);
+        }
+        if winner.op != Op::Delete {
+            self.digest.add(winner.key, winner.version);
+            self.added_rows += 1;
+        }
+        self.applied += u64::from(winner.origin == Origin::Stream);
+        self.newest = self.newest.max(winner.version);
+        self.winners.push(winner);
+    }
+}
+
 impl Merge {
     /// `refusal` names what the sink could not take about a row of some changes.
     pub fn plan(
         index: &TableIndex,
         changes: Arc<Vec<Changes>>,
         thresholds: Thresholds,
-        refusal: impl Fn(&Changes, usize) -> Option<String>,
+        refusal: impl Fn(&Changes, usize) -> Option<String> + Sync,
     ) -> io::Result<Self> {
-        let mut winners = newest_per_key(&changes, thresholds.floor);
-        let known = index.keys.get_all(&winners.iter().map(|winner| winner.key).collect::<Vec<_>>())?;
-        let mut known = known.into_iter();
-        let mut refused = Vec::new();
-        let TableIndex { mut digest, mut rows, mut newest, mut future_rows, .. } = *index;
-        let ceiling = thresholds.ceiling;
-        for (key, double) in &index.doubles {
-            digest.remove(*key, double.version);
-            rows -= 1;
-        }
-        winners.retain_mut(|winner| {
-            let known = known.next().flatten();
-            let yields = |entry: Entry| {
-                thresholds.was_filtered
-                    && !entry.is_live()
-                    && winner.op != Op::Delete
-                    && entry.version == winner.version
-            };
-            if known.is_some_and(|it| !beats(winner, it.version) && it.version <= ceiling && !yields(it)) {
-                return false;
-            }
-            winner.replaces = known.filter(Entry::is_live);
-            let cause = unjudgeable(winner, thresholds.horizon);
-            if let Some(cause) =
-                cause.or_else(|| refusal(&changes[winner.part as usize], winner.row as usize))
-            {
-                refused.push((*winner, cause));
-                return false;
-            }
-            if let Some(old) = winner.replaces {
-                digest.remove(winner.key, old.version);
-                rows -= 1;
-                future_rows = future_rows.saturating_sub((old.version > ceiling).into());
-            }
-            if winner.op != Op::Delete {
-                digest.add(winner.key, winner.version);
-                rows += 1;
-            }
-            newest = newest.max(winner.version);
-            true
-        });
+        let effects = Standings::new(&index.keys, &changes, thresholds.floor)?.fold(
+            |rows| Effect { winners: Vec::with_capacity(rows), ..Effect::default() },
+            |effect, mut winner, known| {
+                if known.is_some_and(|known| stands(known, &winner, thresholds)) {
+                    return;
+                }
+                winner.replaces = known.filter(Entry::is_live);
+                let cause = unjudgeable(&winner, thresholds.horizon);
+                match cause.or_else(|| refusal(&changes[winner.part as usize], winner.row as usize)) {
+                    Some(cause) => effect.refused.push((winner, cause)),
+                    None => effect.add(winner, thresholds.ceiling),
+                }
+            },
+        );
         let read: usize = changes.iter().filter(|c| c.origin == Origin::Stream).map(|c| c.keys.len()).sum();
-        let applied = winners.iter().filter(|winner| winner.origin == Origin::Stream).count() as u64;
-        let dead_letter = refused.iter().filter(|(winner, _)| winner.origin == Origin::Stream).count() as u64;
-        let counts = Counts {
-            applied,
-            dead_letter,
-            superseded: read as u64 - applied - dead_letter,
-            ..Counts::default()
-        };
-        Ok(Self {
+        let mut merge = Self {
             table: index.table.clone(),
             changes,
-            winners,
-            refused,
+            winners: Vec::with_capacity(effects.iter().map(|effect| effect.winners.len()).sum()),
+            refused: Vec::new(),
             doubles: index.doubles.iter().map(|(_, entry)| *entry).collect(),
-            counts,
-            digest,
-            rows,
-            future_rows,
-            newest,
-            ceiling,
-        })
+            counts: Counts::default(),
+            digest: index.digest,
+            rows: index.rows - index.doubles.len() as u64,
+            future_rows: index.future_rows,
+            newest: index.newest,
+            ceiling: thresholds.ceiling,
+        };
+        index.doubles.iter().for_each(|(key, double)| merge.digest.remove(*key, double.version));
+        effects.into_iter().for_each(|effect| merge.take_in(effect));
+        merge.counts.superseded = read as u64 - merge.counts.total();
+        Ok(merge)
+    }
+
+    fn take_in(&mut self, effect: Effect) {
+        let letters = effect.refused.iter().filter(|(winner, _)| winner.origin == Origin::Stream).count();
+        self.counts += Counts { applied: effect.applied, dead_letter: letters as u64, ..Counts::default() };
+        self.winners.extend(effect.winners);
+        self.refused.extend(effect.refused);
+        self.digest.add_all(effect.digest);
+        self.rows = self.rows + effect.added_rows - effect.removed_rows;
+        self.future_rows = self.future_rows.saturating_sub(effect.removed_future_rows);
+        self.newest = self.newest.max(effect.newest);
     }
 
     /// Adds rows to a history. Each winner is an insert that replaces nothing.
@@ -180,19 +198,32 @@ impl Merge {
         runs.map(|winners| (&self.changes[winners[0].part as usize], winners))
     }
 
-    /// The rows of [`Self::upserts`], in their order. Each batch is copied only when it is asked for.
+    /// The rows of [`Self::upserts`], in their order. Batches are copied a few at a time, as they are asked for.
     pub fn upserted_rows(&self) -> impl Iterator<Item = RecordBatch> + Send {
-        self.by_part().filter_map(|(changes, winners)| {
-            let mut mask = vec![false; changes.keys.len()];
-            winners.iter().for_each(|winner| mask[winner.row as usize] = winner.op != Op::Delete);
-            let has_any = mask.contains(&true);
-            has_any.then(|| filter_record_batch(&changes.rows, &mask.into()).expect("the mask fits the rows"))
-        })
+        let mut parts = self.by_part();
+        let copies = std::iter::from_fn(move || {
+            let some: Vec<_> = parts.by_ref().take(PARTS_COPIED_AT_ONCE).collect();
+            let rows = some.iter().map(|(_, winners)| winners.len()).sum();
+            (rows > 0).then(|| cpu::map(some, rows, |(changes, winners)| upserted(changes, winners)))
+        });
+        copies.flatten().flatten()
     }
 }
 
-fn beats(change: &Winner, known: Version) -> bool {
-    change.version > known || (change.version == known && change.origin == Origin::Scan)
+fn upserted(changes: &Changes, winners: &[Winner]) -> Option<RecordBatch> {
+    let mut mask = vec![false; changes.keys.len()];
+    winners.iter().for_each(|winner| mask[winner.row as usize] = winner.op != Op::Delete);
+    let has_any = mask.contains(&true);
+    has_any.then(|| filter_record_batch(&changes.rows, &mask.into()).expect("the mask fits the rows"))
+}
+
+/// Whether the index's entry for a key holds against this change.
+fn stands(known: Entry, change: &Winner, thresholds: Thresholds) -> bool {
+    let yields = thresholds.was_filtered
+        && !known.is_live()
+        && change.op != Op::Delete
+        && known.version == change.version;
+    !beats(change.version, change.origin, known.version) && known.version <= thresholds.ceiling && !yields
 }
 
 fn unjudgeable(winner: &Winner, horizon: Option<Version>) -> Option<String> {
@@ -203,40 +234,16 @@ fn unjudgeable(winner: &Winner, horizon: Option<Version>) -> Option<String> {
     })
 }
 
-fn newest_per_key(changes: &[Changes], floor: Option<Version>) -> Vec<Winner> {
-    let total = changes.iter().map(|changes| changes.keys.len()).sum();
-    let mut all: Vec<Winner> = Vec::with_capacity(total);
-    let mut beaten = vec![false; total];
-    let mut best: HashTable<u32> = HashTable::with_capacity(total);
-    for (changes, part) in changes.iter().zip(0..) {
-        for change in Winner::each_of(changes, part) {
-            if change.origin != Origin::Scan && floor.is_some_and(|floor| change.version <= floor) {
-                continue;
-            }
-            let key = change.key;
-            match best.entry(key.1, |&n| all[n as usize].key == key, |&n| all[n as usize].key.1) {
-                hash_table::Entry::Vacant(vacant) => drop(vacant.insert(all.len() as u32)),
-                hash_table::Entry::Occupied(mut rival)
-                    if beats(&change, all[*rival.get() as usize].version) =>
-                {
-                    beaten[std::mem::replace(rival.get_mut(), all.len() as u32) as usize] = true;
-                }
-                hash_table::Entry::Occupied(_) => continue,
-            }
-            all.push(change);
-        }
-    }
-    let mut beaten = beaten.into_iter();
-    all.retain(|_| beaten.next() == Some(false));
-    all
-}
-
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::{Rng, SeedableRng, rngs::SmallRng};
+
     use super::*;
     use crate::{
         config::Config,
-        model::KeySeed,
+        model::{KeySeed, versions_of},
         schema,
         state::{Budget, LiveRows, Slot, Slots},
     };
@@ -281,6 +288,50 @@ mod tests {
         assert_eq!(winners(&merge), [30, 11]);
         assert_eq!((merge.counts.applied, merge.counts.superseded, merge.rows), (2, 2, 2));
         assert_eq!(merge.digest, index(&[(1, 30), (3, 10)]).digest);
+    }
+
+    #[test]
+    fn a_batch_that_is_judged_on_many_cores_gives_each_keys_newest_change_in_the_order_of_arrival() {
+        let mut index = index(&[]);
+        let mut rng = SmallRng::seed_from_u64(1);
+        let mut model = BTreeMap::new();
+        for _ in 0..3 {
+            let all: Vec<_> = (0..60_000)
+                .map(|_| {
+                    (
+                        KeySeed(1, 2).hash(&rng.random_range(0..50_000u32).to_le_bytes()),
+                        Version(rng.random_range(1..9)),
+                    )
+                })
+                .collect();
+            let mut wanted = BTreeMap::new();
+            for (at, &(key, version)) in all.iter().enumerate().filter(|(_, (_, version))| version.0 > 2) {
+                if model.get(&key).is_none_or(|known| version > *known) {
+                    model.insert(key, version);
+                    wanted.insert(key, at);
+                }
+            }
+            let mut wanted = Vec::from_iter(wanted.into_values());
+            wanted.sort();
+            let updates = |some: &[(Key, Version)]| Changes {
+                ops: vec![Op::Update; some.len()],
+                origin: Origin::Stream,
+                ..Changes::from_tombstones(&index.table, some)
+            };
+            let changes = Arc::new(all.chunks(700).map(updates).collect());
+            let thresholds = Thresholds { floor: Some(Version(2)), ..OPEN };
+            let merge = Merge::plan(&index, changes, thresholds, |_, _| None).unwrap();
+            assert_eq!(
+                Vec::from_iter(merge.winners.iter().map(|it| (it.part * 700 + it.row) as usize)),
+                wanted
+            );
+            let written = merge.upserted_rows().flat_map(|rows| Vec::from_iter(versions_of(&rows)));
+            assert!(written.eq(wanted.iter().map(|&at| all[at].1)));
+            let mut digest = Digest::default();
+            model.iter().for_each(|(key, version)| digest.add(*key, *version));
+            assert_eq!((merge.rows, merge.digest), (model.len() as u64, digest));
+            index.apply(&merge, Slots::ByKey).unwrap();
+        }
     }
 
     #[test]

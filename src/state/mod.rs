@@ -1,18 +1,23 @@
 //! What is known of each key, and the rule that decides which change wins.
 
+mod bloom;
+mod budget;
 mod index;
 mod loader;
 mod merge;
 mod moves;
 mod newest;
+mod run;
 mod scratch;
 mod sorter;
 mod spill;
+mod standings;
 mod stored;
 
 use std::{io, sync::Arc};
 
-pub use index::{Budget, Entry, Index, Slot};
+pub use budget::Budget;
+pub use index::{Entry, Index, Slot};
 pub use merge::{Merge, Thresholds, Winner};
 pub use moves::{Moves, Vacated};
 pub use newest::{Newest, Rank};

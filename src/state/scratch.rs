@@ -68,6 +68,15 @@ impl Scratch {
         Ok(&buffer[..range.len()])
     }
 
+    /// Has the kernel begin to read what it does not hold.
+    pub fn foretell(&self, list: &List, range: Range<usize>) {
+        #[cfg(target_os = "linux")]
+        for (offset, range) in list.pieces(range.start, range.len()).filter(|(_, range)| !range.is_empty()) {
+            let bytes = std::num::NonZero::new((range.len() * stored::BYTES) as u64);
+            rustix::fs::fadvise(&self.file, offset, bytes, rustix::fs::Advice::WillNeed).ok();
+        }
+    }
+
     pub fn release(&mut self, list: List) {
         self.free.extend(list.chunks.into_iter().rev());
     }

@@ -2,13 +2,13 @@
 //!
 //! Keys are spread evenly, so their first byte cuts them into buckets that fit in memory.
 
-use std::{io, path::Path};
+use std::{io, path::Path, sync::Arc};
 
 use super::{
-    Entry,
+    Budget, Entry,
     index::PARTS,
+    run::Run,
     scratch::{List, Scratch},
-    spill::Run,
     stored::{self, DiskEntry},
 };
 use crate::model::Key;
@@ -79,8 +79,10 @@ impl Sorter {
     }
 
     /// `thin` must leave one entry for each key.
-    pub fn finish(self, mut thin: impl FnMut(&mut Vec<DiskEntry>)) -> io::Result<Run> {
-        let (mut run, mut buffers) = (Run::new(self.scratch), Buffers::default());
+    pub fn finish(self, budget: &Arc<Budget>, mut thin: impl FnMut(&mut Vec<DiskEntry>)) -> io::Result<Run> {
+        let entries = self.len();
+        let mut run = Run::new(self.scratch, entries, budget);
+        let mut buffers = Buffers::default();
         for list in self.buckets {
             let items = buffers.take_sorted(run.scratch(), list)?;
             thin(items);

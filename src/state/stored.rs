@@ -33,6 +33,11 @@ pub fn prefix(key: Key) -> u32 {
     (key.0 >> 32) as u32
 }
 
+/// How many of these entries, which are in key order, have a prefix up to this one.
+pub fn count_up_to(sorted: &[DiskEntry], last_prefix: u32) -> usize {
+    sorted.partition_point(|item| prefix(key(item)) <= last_prefix)
+}
+
 /// Replaces `sorted` with the items in key order.
 pub fn sort(items: &[DiskEntry], sorted: &mut Vec<DiskEntry>) {
     // Keys are spread evenly, so after their prefixes hardly any are left to compare.

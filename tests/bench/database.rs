@@ -191,3 +191,45 @@ pub fn scan() {
         }
     }
 }
+
+/// Changes a hundred rows of the table, and prints their records.
+const CHANGE: &str = "WITH changed AS (
+        UPDATE TABLE_NAME SET quantity = quantity + 1 WHERE id <= lpad('64', 32, '0')::uuid RETURNING *)
+    SELECT jsonb_build_object('op', 'u',
+        'after', to_jsonb(changed) || jsonb_build_object('price', price::text,
+            'created_at', (extract(epoch FROM created_at) * 1e6)::bigint,
+            'updated_at', (extract(epoch FROM updated_at) * 1e6)::bigint),
+        'source', jsonb_build_object('schema', 'public', 'table', 'TABLE_NAME',
+            'ts_ns', (extract(epoch FROM now()) * 1e9)::bigint))
+    FROM changed;";
+
+/// Each table has rows that change all the time, which `verify` must wait for and look at again.
+pub fn busy_tables() {
+    const TABLES: usize = 15;
+    const ROWS: usize = 100_000;
+    let for_each_table = |statement: &str| {
+        sql(&String::from_iter((0..TABLES).map(|n| statement.replace("TABLE_NAME", &format!("orders{n}")))))
+    };
+    let schema = Shape { tables: TABLES, ..ORDERS }.schema();
+    fill_orders(ROWS);
+    for_each_table("DROP TABLE IF EXISTS TABLE_NAME;");
+    sql(&schema);
+    for_each_table("INSERT INTO TABLE_NAME SELECT * FROM orders; ANALYZE TABLE_NAME;");
+    let folder = Folder::new(&schema);
+    let settings = format!("DATABASE__URL={} DATABASE__SETTLE=5s COMMIT__INTERVAL=1s", url());
+    folder.start("run --until-caught-up", &settings).finish();
+    let worker = folder.start("run", &settings);
+    worker.await_ready();
+    let verify = |arguments| {
+        let verifying = folder.start(arguments, &settings);
+        while verifying.is_running() {
+            folder.feed(&mut for_each_table(CHANGE).lines().map(String::from), usize::MAX);
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        verifying.finish()
+    };
+    let (one, all) = (0..ROUNDS).map(|_| (verify("verify orders0"), verify("verify"))).unzip();
+    let one = report("verify, one busy table", ROWS, one);
+    let all = report("verify, 15 of them", TABLES * ROWS, all);
+    println!("  {:.2} times as long", all.seconds / one.seconds);
+}

@@ -1,9 +1,11 @@
 //! What each delete format costs, and what sorting saves a reader.
 
 use crate::{
-    ORDERS, ROUNDS, catch_up, prepared,
+    ORDERS, ROUNDS, catch_up,
+    large::staged,
+    prepared,
     process::{Folder, median},
-    report, staged,
+    report,
     workload::{Shape, Workload},
 };
 

@@ -1,9 +1,11 @@
 //! What a history costs, and that its length does not matter.
 
 use crate::{
-    ORDERS, ROUNDS, catch_up, prepared,
+    ORDERS, ROUNDS, catch_up,
+    large::staged,
+    prepared,
     process::{Folder, median},
-    report, staged,
+    report,
     workload::{Shape, Workload},
 };
 

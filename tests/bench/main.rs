@@ -13,6 +13,7 @@ mod history;
 mod http;
 #[path = "../it/support/kinesis_stub.rs"]
 mod kinesis_stub;
+mod large;
 mod process;
 mod workload;
 
@@ -31,10 +32,12 @@ const ROUNDS: usize = 3;
 fn main() {
     let all: [(&str, fn()); _] = [
         ("orders", orders),
+        ("cores", cores),
         ("shapes", shapes),
         ("kinesis", kinesis),
         ("freshness", freshness),
-        ("large", large),
+        ("large", large::tenfold),
+        ("capped", large::capped),
         ("history", history::rate),
         ("history-length", history::length),
         ("privacy", privacy),
@@ -44,6 +47,7 @@ fn main() {
         ("postgres", database::sink),
         ("scan", database::scan),
         ("connections", database::connections),
+        ("verify", database::busy_tables),
         ("cloud", cloud::sizes),
         ("cloud-1000", cloud::thousand_tables),
         ("cloud-history", cloud::long_histories),
@@ -57,7 +61,7 @@ fn main() {
         all.map(|(name, _)| name)
     );
     all.iter()
-        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|w| w == name))
+        .filter(|(name, _)| (wanted.is_empty() && *name != "capped") || wanted.iter().any(|w| w == name))
         .for_each(|(_, run)| run());
 }
 
@@ -106,6 +110,36 @@ fn orders() {
         "  a DuckDB scan takes {} times that of the same rows freshly written",
         folder.peer("scan")["ratio"]
     );
+}
+
+/// The loop's thread is serial. The threads for input and output overlap with it and with each other, but a commit
+/// waits for most of their work, so the derived rates count them as serial too.
+fn cores() {
+    let (folder, workload, records) = prepared(ORDERS);
+    let (mut runs, mut of_loop, mut outside_pools) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        folder.clear();
+        let worker = folder.start("run --until-caught-up", "");
+        let (loop_seconds, pool_seconds) = worker.thread_seconds();
+        let usage = worker.finish();
+        assert_eq!(folder.peer("check")["tally"], workload.tally());
+        of_loop.push(loop_seconds / usage.cpu_seconds);
+        outside_pools.push(1.0 - pool_seconds / usage.cpu_seconds);
+        runs.push(usage);
+    }
+    let on_one_core = records as f64 / report("orders", records, runs).cpu_seconds;
+    let serial = median(outside_pools);
+    println!(
+        "  {:.1}% of the CPU time is the loop's, {:.1}% outside the pools",
+        100.0 * median(of_loop),
+        100.0 * serial
+    );
+    for cores in [2.0, 4.0, 16.0, 64.0] {
+        println!(
+            "  derived for {cores} cores: {:.0} records/s",
+            on_one_core / (serial + (1.0 - serial) / cores)
+        );
+    }
 }
 
 /// The condition admits every row, so as many are hashed and written as without it.
@@ -193,78 +227,5 @@ fn freshness() {
     println!(
         "20,000 records/s: readable after {:.2} s (median), {:.2} s (99%); {compactions} compactions",
         delays[200], delays[396]
-    );
-}
-
-/// The stream would not fit in the page cache, so it is written in stages while the worker is
-/// paused, and the clock with it.
-fn staged(mut workload: Workload, settings: &str) -> (Folder, Workload, usize, Usage) {
-    let folder = Folder::new(&workload.schema());
-    let (mut worker, mut records) = (folder.start("run", settings), 0);
-    loop {
-        let written = worker.paused(|| {
-            folder.clear_stream();
-            folder.feed(&mut workload, 21 * FILE_RECORDS)
-        });
-        if written == 0 {
-            let usage = worker.stop();
-            assert_eq!(folder.peer("check")["tally"], workload.tally());
-            return (folder, workload, records, usage);
-        }
-        records += written;
-        while worker.metric("records_read_total") < records as f64 {
-            sleep(Duration::from_millis(20));
-        }
-    }
-}
-
-/// The mean time of a commit of 1,000 changes.
-fn commit_seconds(folder: &Folder, workload: &mut Workload) -> f64 {
-    const COMMITS: usize = 30;
-    folder.start("run --until-caught-up", "").finish();
-    let worker = folder.start("run", "COMMIT__MAX_RECORDS=1000");
-    workload.extend(COMMITS * 1000);
-    let records = folder.feed(workload, COMMITS * 1000);
-    worker.await_committed(records);
-    worker.metric("commit_duration_seconds_sum") / worker.metric("commit_duration_seconds_count")
-}
-
-fn large() {
-    // Each takes several minutes.
-    let rounds = std::env::var("LARGE_ROUNDS").map_or(ROUNDS, |rounds| rounds.parse().unwrap());
-    let tenfold = Shape { keys: 10 * ORDERS.keys, changes: 10 * ORDERS.changes, ..ORDERS };
-    let cases = [(ORDERS, "512MiB"), (tenfold, "192MiB"), (tenfold, "512MiB")];
-    let (mut runs, mut last) = (cases.map(|_| (0, Vec::new())), None);
-    for _ in 0..rounds {
-        for ((shape, memory), (records, usages)) in cases.iter().zip(&mut runs) {
-            let (folder, workload, read, usage) =
-                staged(Workload::new(*shape), &format!("LIMITS__MEMORY={memory}"));
-            eprintln!("  {} keys in {memory}: {usage}", shape.keys);
-            usages.push(usage);
-            (*records, last) = (read, Some((folder, workload)));
-        }
-    }
-    let mut base = None;
-    for ((shape, memory), (records, usages)) in cases.iter().zip(runs) {
-        let rate =
-            records as f64 / report(&format!("{} keys, {memory}", shape.keys), records, usages).seconds;
-        println!("  {:.0}% of the rate", 100.0 * rate / *base.get_or_insert(rate));
-    }
-    let (folder, mut workload) = last.unwrap();
-    let (small, mut small_workload, _) = prepared(Shape { keys: 100_000, changes: 100_000, ..ORDERS });
-    let (small, large) =
-        (commit_seconds(&small, &mut small_workload), commit_seconds(&folder, &mut workload));
-    println!(
-        "  a commit of 1,000 changes: {:.0} ms on 100,000 keys, {:.0} ms on 10 million",
-        small * 1e3,
-        large * 1e3
-    );
-    let restart =
-        || (folder.start("run", "").seconds_until_ready(), folder.peer("keys")["seconds"].as_f64().unwrap());
-    let (ours, duckdb) = (0..ROUNDS).map(|_| restart()).unzip();
-    println!(
-        "  a restart takes {:.2} s; DuckDB reads the keys and versions in {:.2} s",
-        median(ours),
-        median(duckdb)
     );
 }

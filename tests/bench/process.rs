@@ -6,6 +6,7 @@ use std::{
     fs::{self, File},
     io::{BufWriter, Write},
     net::TcpListener,
+    path::PathBuf,
     process::{Child, Command, Stdio},
     thread::{self, JoinHandle, sleep},
     time::{Duration, Instant},
@@ -19,6 +20,8 @@ use crate::{FILE_RECORDS, http};
 pub struct Folder {
     root: TempDir,
     files: Cell<u32>,
+    /// The memory control group that workers run in.
+    group: Option<PathBuf>,
 }
 
 pub struct Worker {
@@ -104,7 +107,18 @@ impl Folder {
         fs::write(root.path().join("mirror.toml"), settings).unwrap();
         fs::write(root.path().join("schema.sql"), schema).unwrap();
         fs::create_dir(root.path().join("stream")).unwrap();
-        Self { root, files: 0.into() }
+        Self { root, files: 0.into(), group: None }
+    }
+
+    /// Limits each worker's memory, with the page cache that it uses. `BENCH_CGROUP` names a memory control group
+    /// (v1 or v2) that is ours to use.
+    pub fn capped(mut self, mib: usize) -> Self {
+        let group = PathBuf::from(std::env::var("BENCH_CGROUP").expect("set BENCH_CGROUP"));
+        let limit = ["memory.max", "memory.limit_in_bytes"].map(|name| group.join(name));
+        let limit = limit.iter().find(|file| file.exists()).expect("BENCH_CGROUP has no memory limit");
+        fs::write(limit, (mib << 20).to_string()).unwrap();
+        self.group = Some(group);
+        self
     }
 
     /// Writes up to `most` records, and returns how many.
@@ -173,6 +187,9 @@ impl Folder {
         }
         let (began, child) = (Instant::now(), command.spawn().unwrap());
         let id = child.id();
+        if let Some(group) = &self.group {
+            fs::write(group.join("cgroup.procs"), id.to_string()).unwrap();
+        }
         Worker { child, address, began, watcher: Some(thread::spawn(move || Usage::watch(id))) }
     }
 
@@ -190,12 +207,13 @@ impl Folder {
 }
 
 impl Worker {
+    pub fn is_running(&self) -> bool {
+        self.watcher.as_ref().is_some_and(|watcher| !watcher.is_finished())
+    }
+
     fn get(&self, path: &str) -> (u16, String) {
         while std::net::TcpStream::connect(&self.address).is_err() {
-            assert!(
-                self.watcher.as_ref().is_some_and(|watcher| !watcher.is_finished()),
-                "the worker has exited"
-            );
+            assert!(self.is_running(), "the worker has exited");
             sleep(Duration::from_millis(5));
         }
         http::request("GET", &format!("http://{}{path}", self.address), &[], Vec::new())
@@ -224,15 +242,36 @@ impl Worker {
         cpu_seconds(&fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap())
     }
 
+    /// Waits for the end, and returns the CPU seconds of the loop's thread and of the pools.
+    pub fn thread_seconds(&self) -> (f64, f64) {
+        let (mut of_loop, mut of_pools) = (0.0, 0.0);
+        while self.is_running() {
+            let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
+            let stats =
+                Vec::from_iter(threads.flat_map(|thread| fs::read_to_string(thread.path().join("stat"))));
+            let seconds =
+                |name| stats.iter().filter(|stat| stat.contains(name)).map(|stat| cpu_seconds(stat)).sum();
+            of_loop = f64::max(of_loop, seconds(" (dsql-mirror)"));
+            of_pools = f64::max(of_pools, seconds(" (pool"));
+            sleep(Duration::from_millis(10));
+        }
+        (of_loop, of_pools)
+    }
+
     pub fn await_ready(&self) {
         while self.get("/readyz").0 != 200 {
             sleep(Duration::from_millis(10));
         }
     }
 
+    /// Without the pauses.
+    pub fn seconds(&self) -> f64 {
+        self.began.elapsed().as_secs_f64()
+    }
+
     pub fn seconds_until_ready(self) -> f64 {
         self.await_ready();
-        self.began.elapsed().as_secs_f64()
+        self.seconds()
     }
 
     fn signal(&self, name: &str) {

@@ -102,6 +102,11 @@ impl Scans {
         }
     }
 
+    /// Whether [`Self::plan`] has just got what it was waiting for.
+    pub fn is_newly_answered(&mut self, progress: &Progress) -> bool {
+        self.planner.is_newly_answered(progress)
+    }
+
     /// The caller commits the open batch, and then passes the plan to [`Self::begin`].
     pub fn plan(&mut self, roster: &Roster, progress: &Progress) -> Option<Plan> {
         let plan = self.planner.plan(&self.candidates(roster), progress)?;

@@ -26,6 +26,8 @@ pub struct Planner {
     watermarks: Option<Watermarks>,
     /// These scans need a version that is newer than this moment.
     asked: Option<(Time, BTreeMap<TableId, Wanted>)>,
+    /// The last of those moments that [`Self::is_newly_answered`] has told of.
+    answered: Option<Time>,
     /// When each table's lookback is next due.
     lookbacks: BTreeMap<TableId, Instant>,
     /// Lookbacks that are due and have their version.
@@ -62,7 +64,7 @@ impl Planner {
             Watermarks::start(worker, context.clock.clone(), context.board.clone(), write)
         });
         let lookbacks = with_lookback.map(|table| (table.id, Instant::now())).collect();
-        Self { context, watermarks, asked: None, lookbacks, ready: BTreeMap::new() }
+        Self { context, watermarks, asked: None, answered: None, lookbacks, ready: BTreeMap::new() }
     }
 
     pub fn note_markers(&mut self, rows: &[(String, Version)]) -> Option<Version> {
@@ -127,12 +129,7 @@ impl Planner {
         let ask = || (self.watermarks.as_ref().map_or_else(|| clock.now(), Watermarks::ask), wanted.clone());
         let &mut (asked_at, _) = self.asked.get_or_insert_with(ask);
         let is_caught_up = progress.caught_up_at().is_some_and(|at| at >= asked_at);
-        let version = match &self.watermarks {
-            Some(watermarks) => {
-                watermarks.written_since(asked_at).map(|marker| marker.max(progress.newest()))
-            }
-            None => is_caught_up.then_some(progress.newest()),
-        };
+        let version = self.version_since(asked_at, progress);
         let is_overdue = version.is_none() && is_caught_up && clock.since(asked_at) > LONG_WAIT;
         let trouble = Trouble::error(
             "a row written to the watermark table has not come back on the stream",
@@ -140,6 +137,21 @@ impl Planner {
         );
         board.set_trouble("marker", is_overdue.then_some(trouble));
         version
+    }
+
+    fn version_since(&self, asked_at: Time, progress: &Progress) -> Option<Version> {
+        match &self.watermarks {
+            Some(watermarks) => {
+                watermarks.written_since(asked_at).map(|marker| marker.max(progress.newest()))
+            }
+            None => progress.caught_up_at().filter(|at| *at >= asked_at).map(|_| progress.newest()),
+        }
+    }
+
+    /// True once, when the stream has given the version that scans are waiting for.
+    pub fn is_newly_answered(&mut self, progress: &Progress) -> bool {
+        let Some((asked_at, _)) = self.asked else { return false };
+        self.version_since(asked_at, progress).is_some() && self.answered.replace(asked_at) != Some(asked_at)
     }
 
     pub async fn begin(&mut self, Plan { version, wanted, lookbacks }: Plan, roster: &Roster) -> Result<()> {

@@ -1,6 +1,8 @@
 //! The holder's loop: gather what arrives, seal a batch by time, count or memory, and do the chores.
 //! It only passes work between its parts; each of them keeps its own state.
 
+mod catching_up;
+mod scanning;
 mod serving;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -11,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
     Until,
-    catch_up::{self, CatchUp, Due},
+    catch_up::{self, CatchUp},
     commit::Commit,
     context::Context,
     dead_letters::DeadLetters,
@@ -26,7 +28,7 @@ use super::{
     table::{Roster, State, Table},
 };
 use crate::{
-    model::{Origin, Position, Stop, Time, Version},
+    model::{Position, Stop, Time, Version},
     normalize::Normalizer,
     observe::{Role, Trouble},
     schema::Tables,
@@ -171,6 +173,9 @@ impl<'r> Session<'r> {
             if let Some(tables) = new_tables {
                 self.commit_all().await?;
                 return Ok(End::NewSchema(Box::new(tables)));
+            }
+            if self.scans.as_mut().is_some_and(|scans| scans.is_newly_answered(self.main.progress())) {
+                chores_at = Instant::now();
             }
             // Someone who has just started the mirror should not wait an interval for the first rows.
             if !was_caught_up && self.main.progress().caught_up_at().is_some() {
@@ -348,121 +353,6 @@ impl<'r> Session<'r> {
         report::post_scan(board, &self.scans.as_ref().map(Scans::describe).unwrap_or_default());
         board.post(|status| status.shards = self.main.progress().report());
     }
-
-    // Catching up.
-
-    async fn accept_for_catch_up(&mut self, arrival: Arrival) -> Result<()> {
-        let Some(catch_up) = self.catch_up.as_mut().filter(|catch_up| catch_up.can_go_on(self.roster)) else {
-            if let (Some(catch_up), Arrival::End(Err(error))) = (self.catch_up.take(), arrival) {
-                catch_up.fail(error, self.roster)?;
-            }
-            return Ok(());
-        };
-        match arrival {
-            Arrival::Page(page) => {
-                if catch_up.lane().lacks_room_for(&page.parsed) {
-                    self.commit_catch_up().await?;
-                }
-                if let Some(catch_up) = &mut self.catch_up {
-                    catch_up.lane().accept(*page);
-                }
-            }
-            Arrival::Gap(gap) => catch_up.meet_gap(gap, self.roster).await?,
-            Arrival::End(_) => {}
-        }
-        self.advance_catch_up().await
-    }
-
-    async fn advance_catch_up(&mut self) -> Result<()> {
-        self.catch_up.take_if(|catch_up| !catch_up.can_go_on(self.roster));
-        let Some(catch_up) = &self.catch_up else {
-            self.catch_up = CatchUp::start(&self.context, self.roster, &self.main).await?;
-            return Ok(());
-        };
-        match catch_up.due(&self.main) {
-            Due::Nothing => {}
-            Due::Commit => self.commit_catch_up().await?,
-            Due::Join => {
-                self.commit_catch_up().await?;
-                self.catch_up.iter_mut().for_each(CatchUp::join);
-            }
-            Due::HandOver => {
-                self.catch_up.take().expect("it is due").hand_over(&mut self.main).await?;
-                if self.main.is_full() {
-                    self.commit().await?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    async fn commit_catch_up(&mut self) -> Result<()> {
-        let Some(catch_up) = &mut self.catch_up else { return Ok(()) };
-        catch_up.unjoin();
-        let commit =
-            Commit::seal(&self.context, self.roster, &mut self.letters, catch_up.lane(), None, false).await?;
-        if commit.finish().await?.has_seen_migration {
-            self.schema_watch.note_outdated();
-        }
-        self.main.note_version(catch_up.lane().progress().newest());
-        self.catch_up.take_if(|catch_up| !catch_up.can_go_on(self.roster));
-        Ok(())
-    }
-
-    // Scans.
-
-    /// Returns the new tables if the schema must be followed before a scan begins.
-    async fn tend_scans(&mut self) -> Result<Option<Tables>> {
-        let Some(scans) = &mut self.scans else { return Ok(None) };
-        scans.tend(self.roster).await?;
-        if self.main.is_recovering() {
-            return Ok(None);
-        }
-        if let Some(plan) = scans.plan(self.roster, self.main.progress()) {
-            // Its floor drops older records, so it must read every column that they have.
-            if let Some(tables) = self.schema_watch.changed_tables().await? {
-                return Ok(Some(tables));
-            }
-            // What an earlier scan of these tables has read must not count towards the new one.
-            self.commit().await?;
-            let Some(scans) = &mut self.scans else { return Ok(None) };
-            scans.begin(plan, self.roster).await?;
-        }
-        self.start_next_scan().await;
-        Ok(None)
-    }
-
-    async fn start_next_scan(&mut self) {
-        if let Some(scans) = &mut self.scans {
-            scans.start_next(self.roster, self.main.progress().newest()).await;
-        }
-    }
-
-    async fn accept_scanned(&mut self, scanned: Scanned) -> Result<()> {
-        match scanned {
-            Scanned::Step(step) => {
-                if self.main.lacks_room_for(&step.parsed) {
-                    self.commit().await?;
-                }
-                // Its earlier rows may have been passed over in that commit.
-                if self.scans.as_ref().is_some_and(|scans| scans.is_running(step.table)) {
-                    let batch = self.main.open_batch();
-                    batch.add(step.parsed, Origin::Scan);
-                    batch.advances.extend(step.advance.map(|advance| (step.table, advance)));
-                }
-            }
-            Scanned::End(ended) => {
-                self.commit().await?;
-                if let Some(scans) = &mut self.scans {
-                    scans.note_end(ended, self.roster)?;
-                }
-                self.start_next_scan().await;
-            }
-        }
-        Ok(())
-    }
-
-    // Ending.
 
     fn ensure_servable(&self) -> Result<()> {
         let Context { until, lease, board, .. } = &*self.context;

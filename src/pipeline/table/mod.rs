@@ -285,11 +285,9 @@ impl Table {
         if takes_pending && !pending.is_empty() {
             Arc::make_mut(&mut changes).extend(pending.iter().cloned());
         }
+        let sink = &self.context.sink;
         let refusal = |changes: &Changes, row: usize| {
-            refused
-                .get(&changes.keys[row])
-                .cloned()
-                .or_else(|| self.context.sink.refusal(&index.table, changes, row))
+            refused.get(&changes.keys[row]).cloned().or_else(|| sink.refusal(&index.table, changes, row))
         };
         let mut merge = Merge::plan(index, changes, self.thresholds(ceiling), refusal)?;
         merge.counts.superseded += erased_records;

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use iceberg::spec::Operation;
+use roaring::RoaringBitmap;
 use tokio::time::Instant;
 
 use super::{
@@ -15,6 +16,7 @@ use super::{
 };
 use crate::{
     model::{Changes, Version},
+    platform::cpu,
     sink::{Outcome, Writer},
     state::{Merge, Slot, Slots},
 };
@@ -153,10 +155,15 @@ impl Table {
 fn replaced_rows(merge: &Merge) -> Positions {
     let replaced =
         merge.winners.iter().filter_map(|winner| winner.replaces).chain(merge.doubles.iter().copied());
-    let mut slots: Vec<_> = replaced.map(|entry| entry.slot.0).collect();
-    slots.sort_unstable();
-    let files = slots.chunk_by(|a, b| FileId::of(Slot(*a)).0 == FileId::of(Slot(*b)).0);
-    files
-        .map(|run| (FileId::of(Slot(run[0])).0, run.iter().map(|&slot| FileId::of(Slot(slot)).1).collect()))
-        .collect()
+    let mut by_file = hashbrown::HashMap::<_, Vec<_>>::new();
+    for (file, position) in replaced.map(|entry| FileId::of(entry.slot)) {
+        by_file.entry(file).or_default().push(position);
+    }
+    let rows = by_file.values().map(Vec::len).sum();
+    let bitmaps = cpu::map(by_file, rows, |(file, mut positions)| {
+        radsort::sort(&mut positions);
+        positions.dedup();
+        (file, RoaringBitmap::from_sorted_iter(positions).expect("they are sorted"))
+    });
+    bitmaps.into_iter().collect()
 }

@@ -23,7 +23,7 @@ use crate::{model::Stop, platform::cpu, state::Slot};
 pub const READS_AT_ONCE: usize = 16;
 
 /// Stands for a data file in the index, for as long as its table is open.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Hash, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FileId(u32);
 
 impl FileId {

@@ -1,14 +1,18 @@
-//! Writes data files, a column to a core.
+//! Writes data files, a column to a core, and as many row groups at once as there is memory for.
 
-use std::{collections::HashMap, pin::pin, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    pin::pin,
+    sync::Arc,
+};
 
 use anyhow::{Result, anyhow};
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use arrow_select::interleave::interleave_record_batch;
 use futures::{
-    Stream, StreamExt, TryStreamExt,
-    future::{ready, try_join_all},
+    FutureExt, Stream, StreamExt, TryStreamExt,
+    future::{BoxFuture, ready, try_join_all},
     stream,
 };
 use iceberg::spec::{DataContentType, DataFile, DataFileBuilder, DataFileFormat, PartitionSpec, Struct};
@@ -48,6 +52,8 @@ const PARALLEL_ROWS: usize = 8192;
 pub const WRITER_BYTES: usize = 256 << 10;
 /// The least that S3 takes.
 const PART_BYTES: usize = 5 << 20;
+/// What Parquet's writer may still hold of the row group before.
+const BUFFERED_BYTES: usize = 8 << 10;
 const ROWS_AT_ONCE: usize = 8192;
 /// A batch whose values average this size gets no statistics, dictionary or compression, each of which would
 /// make whole copies. A chunked row is a batch of its own.
@@ -99,7 +105,8 @@ impl Default for Style {
 
 struct DataWriter {
     style: Style,
-    group_bytes: usize,
+    /// For all the rows that it holds.
+    most_bytes: usize,
     schema: SchemaRef,
     rows: usize,
     layout: Arc<Layout>,
@@ -109,6 +116,8 @@ struct DataWriter {
     columns: ArrowRowGroupWriterFactory,
     pending: Vec<RecordBatch>,
     pending_size: (usize, usize),
+    /// Row groups that are being encoded, each with the memory that its rows take.
+    encoding: VecDeque<(usize, BoxFuture<'static, Result<Vec<Vec<ArrowColumnChunk>>>>)>,
     nan_counts: HashMap<i32, u64>,
     uploaded_bytes: usize,
 }
@@ -140,7 +149,7 @@ impl DataWriter {
             style,
             schema,
             rows: 0,
-            group_bytes: GROUP_BYTES.min(*group_bytes),
+            most_bytes: *group_bytes,
             layout,
             location,
             upload,
@@ -148,6 +157,7 @@ impl DataWriter {
             columns,
             pending,
             pending_size: (0, 0),
+            encoding: VecDeque::new(),
             nan_counts,
             uploaded_bytes: 0,
         })
@@ -165,16 +175,18 @@ impl DataWriter {
             (self.pending_size.0 + rows.num_rows(), self.pending_size.1 + rows.get_array_memory_size());
         self.rows += rows.num_rows();
         self.pending.push(rows);
-        if self.pending_size.0 >= self.style.group_rows || self.pending_size.1 >= self.group_bytes {
-            self.write_group().await
-        } else {
-            Ok(())
+        let (rows, bytes) = self.pending_size;
+        if rows >= self.style.group_rows || bytes >= GROUP_BYTES.min(self.most_bytes) {
+            self.begin_group()?;
+            // The next group is likely to be as large.
+            self.write_groups(self.most_bytes.saturating_sub(bytes)).await?;
         }
+        Ok(())
     }
 
-    async fn write_group(&mut self) -> Result<()> {
-        let (batches, (rows, _)) =
-            (Arc::new(std::mem::take(&mut self.pending)), std::mem::take(&mut self.pending_size));
+    fn begin_group(&mut self) -> Result<()> {
+        let batches = Arc::new(std::mem::take(&mut self.pending));
+        let (rows, bytes) = std::mem::take(&mut self.pending_size);
         if rows == 0 {
             return Ok(());
         }
@@ -191,15 +203,28 @@ impl DataWriter {
                 task.into_iter().map(|(at, writer)| encode(&batches, at, writer)).collect::<Result<Vec<_>>>()
             })
         });
-        let chunks = try_join_all(encoding.collect::<Vec<_>>()).await?;
-        let mut group = self.file.next_row_group()?;
-        chunks.into_iter().flatten().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
-        group.close()?;
-        self.upload().await
+        self.encoding.push_back((bytes, try_join_all(encoding.collect::<Vec<_>>()).boxed()));
+        Ok(())
+    }
+
+    /// Waits for row groups until those that are left take less than `room`.
+    async fn write_groups(&mut self, room: usize) -> Result<()> {
+        while self.encoding.iter().map(|(bytes, _)| bytes).sum::<usize>() >= room
+            && let Some((_, chunks)) = self.encoding.pop_front()
+        {
+            let chunks = chunks.await?;
+            let bytes: u64 = chunks.iter().flatten().map(|chunk| chunk.close().bytes_written).sum();
+            self.file.inner_mut().reserve(bytes as usize + BUFFERED_BYTES);
+            let mut group = self.file.next_row_group()?;
+            chunks.into_iter().flatten().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
+            group.close()?;
+            self.upload().await?;
+        }
+        Ok(())
     }
 
     fn column_writers(&self, batches: &[RecordBatch]) -> Result<Vec<ArrowColumnWriter>> {
-        let (schema, group) = (&self.schema, self.file.flushed_row_groups().len());
+        let (schema, group) = (&self.schema, self.file.flushed_row_groups().len() + self.encoding.len());
         let mut writers = self.columns.create_column_writers(group)?;
         for (at, writer) in writers.iter_mut().enumerate() {
             let is_huge =
@@ -224,7 +249,8 @@ impl DataWriter {
     }
 
     async fn finish(mut self, partition: &Partition) -> Result<DataFile> {
-        self.write_group().await?;
+        self.begin_group()?;
+        self.write_groups(0).await?;
         let footer = self.file.finish()?;
         self.upload().await?;
         self.upload.shutdown().await.map_err(|error| anyhow!("cannot write a data file: {error}"))?;

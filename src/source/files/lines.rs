@@ -17,6 +17,9 @@ const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const TAIL_BYTES: usize = 1024;
 
+/// At least one, each with the position after it.
+pub type Pages = Vec<(Vec<Record>, FilePosition)>;
+
 pub enum Input {
     File(File),
     Stream(Box<dyn Read + Send>),
@@ -26,6 +29,7 @@ pub struct Lines {
     input: Box<dyn BufRead + Send>,
     position: FilePosition,
     is_at_end: bool,
+    plain_file: Option<File>,
 }
 
 impl Lines {
@@ -33,11 +37,13 @@ impl Lines {
     pub fn resume(input: Input, position: FilePosition) -> io::Result<Option<Self>> {
         let (tail_bytes, tail_crc) = position.tail;
         let mut skip = position.offset - u64::from(tail_bytes);
+        let mut plain_file = None;
         let mut input: Box<dyn BufRead + Send> = match input {
             Input::Stream(stream) => Box::new(BufReader::new(stream)),
             Input::File(file) => {
                 let mut file = BufReader::new(file);
-                if !file.fill_buf()?.starts_with(GZIP_MAGIC) && skip > 0 {
+                if !file.fill_buf()?.starts_with(GZIP_MAGIC) {
+                    plain_file = Some(file.get_ref().try_clone()?);
                     file.seek(SeekFrom::Start(std::mem::take(&mut skip)))?;
                 }
                 Box::new(file)
@@ -52,21 +58,26 @@ impl Lines {
         match read {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(None),
             read => read.map(|()| {
-                (crc32c::crc32c(&tail) == tail_crc).then_some(Self { input, position, is_at_end: false })
+                (crc32c::crc32c(&tail) == tail_crc).then_some(Self {
+                    input,
+                    position,
+                    is_at_end: false,
+                    plain_file,
+                })
             }),
         }
+    }
+
+    /// Its input, if that is a local file and not compressed.
+    pub fn take_plain_file(&mut self) -> Option<File> {
+        self.plain_file.take()
     }
 
     pub fn is_at_end(&self) -> bool {
         self.is_at_end
     }
 
-    /// At least one page, each with the position after it.
-    pub fn next_pages(
-        &mut self,
-        max_records: usize,
-        page_bytes: usize,
-    ) -> io::Result<Vec<(Vec<Record>, FilePosition)>> {
+    pub fn next_pages(&mut self, max_records: usize, page_bytes: usize) -> io::Result<Pages> {
         let mut buffer = Vec::with_capacity(page_bytes + (16 << 10));
         self.position.unfinished = false;
         let skipped = match self.fill(&mut buffer, page_bytes) {
@@ -82,28 +93,7 @@ impl Lines {
             buffer.truncate(whole_lines);
             self.position.unfinished = true;
         }
-        let (buffer, base) = (Bytes::from(buffer), self.position.offset);
-        let (mut pages, mut records, mut start) = (Vec::new(), Vec::new(), 0);
-        while start < buffer.len() {
-            let end = memchr::memchr(b'\n', &buffer[start..]).map_or(buffer.len(), |at| start + at + 1);
-            let line = content(&buffer[start..end]);
-            if !line.is_empty() {
-                if records.len() == max_records {
-                    pages.push((std::mem::take(&mut records), self.advance(base, &buffer[..start])));
-                }
-                let is_cut_off = skipped > 0 && end == buffer.len();
-                let data = if is_cut_off { buffer.slice(start..) } else { buffer.slice_ref(line) };
-                records.push(Record { data, offset: Offset::Line(self.position.line + 1) });
-            }
-            self.position.line += u64::from(buffer[end - 1] == b'\n' || skipped > 0);
-            start = end;
-        }
-        self.advance(base, &buffer);
-        if skipped > 0 {
-            (self.position.offset, self.position.tail) = (self.position.offset + skipped, (0, 0));
-        }
-        pages.push((records, self.position.clone()));
-        Ok(pages)
+        Ok(cut(buffer.into(), skipped, max_records, &mut self.position))
     }
 
     /// Reads a page and the rest of its last line. Returns how much of that line was too long to keep.
@@ -117,14 +107,40 @@ impl Lines {
         self.is_at_end = skipped == 0 && (rest == 0 || !buffer.ends_with(b"\n"));
         Ok(skipped as u64)
     }
+}
 
-    fn advance(&mut self, base: u64, read: &[u8]) -> FilePosition {
-        let tail = &read[read.len().saturating_sub(TAIL_BYTES)..];
-        if !tail.is_empty() {
-            self.position.offset = base + read.len() as u64;
-            self.position.tail = (tail.len() as u32, crc32c::crc32c(tail));
+/// Cuts the text at `position` into records, and moves that on. Its last line goes on for `skipped` more bytes.
+pub fn cut(text: Bytes, skipped: u64, max_records: usize, position: &mut FilePosition) -> Pages {
+    let base = position.offset;
+    let (mut pages, mut records, mut start) = (Vec::new(), Vec::new(), 0);
+    while start < text.len() {
+        let end = memchr::memchr(b'\n', &text[start..]).map_or(text.len(), |at| start + at + 1);
+        let line = content(&text[start..end]);
+        if !line.is_empty() {
+            if records.len() == max_records {
+                advance(position, base, &text[..start]);
+                pages.push((std::mem::take(&mut records), position.clone()));
+            }
+            let is_cut_off = skipped > 0 && end == text.len();
+            let data = if is_cut_off { text.slice(start..) } else { text.slice_ref(line) };
+            records.push(Record { data, offset: Offset::Line(position.line + 1) });
         }
-        self.position.clone()
+        position.line += u64::from(text[end - 1] == b'\n' || skipped > 0);
+        start = end;
+    }
+    advance(position, base, &text);
+    if skipped > 0 {
+        (position.offset, position.tail) = (position.offset + skipped, (0, 0));
+    }
+    pages.push((records, position.clone()));
+    pages
+}
+
+fn advance(position: &mut FilePosition, base: u64, read: &[u8]) {
+    let tail = &read[read.len().saturating_sub(TAIL_BYTES)..];
+    if !tail.is_empty() {
+        position.offset = base + read.len() as u64;
+        position.tail = (tail.len() as u32, crc32c::crc32c(tail));
     }
 }
 

@@ -1,6 +1,7 @@
 //! A folder or S3 prefix of JSON lines, read as one shard in name order.
 
 mod lines;
+mod splits;
 
 use std::{
     collections::BTreeSet,
@@ -13,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use backon::RetryableWithContext;
 use futures::TryStreamExt;
-use lines::{Input, Lines};
+use lines::{Input, Lines, Pages};
 use object_store::{GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt};
 use tokio::{sync::mpsc::Sender, task::spawn_blocking, time::Instant};
 use tokio_util::io::{StreamReader, SyncIoBridge};
@@ -138,30 +139,35 @@ impl Files {
         if position.read_whole.take().is_some_and(|(size, _)| file.size <= size) {
             position = FilePosition::default();
         }
-        let mut lines = loop {
-            let (input, from) = (self.input(file).await?, std::mem::take(&mut position));
-            if let Some(lines) = spawn_blocking(move || Lines::resume(input, from)).await?? {
-                break lines;
-            }
-        };
-        let name = file.location.to_string();
+        let mut lines = self.lines_from(file, position).await?;
+        let mut plain = lines.take_plain_file();
         while !lines.is_at_end() {
-            let (returned, pages) =
+            let mut pages;
+            (lines, pages) =
                 spawn_blocking(move || lines.next_pages(max_records, page_bytes).map(|pages| (lines, pages)))
                     .await??;
-            lines = returned;
-            let last = pages.len() - 1;
-            for (at, (records, mut position)) in pages.into_iter().enumerate() {
-                position.read_whole =
-                    (at == last && lines.is_at_end()).then_some((file.size, file.last_modified));
-                let moved = (name.clone(), Position::File(position));
-                resume.positions.extend([moved.clone()]);
-                let shards = vec![(SHARD.into(), Reach::Behind(None))];
-                out.send(Event::Page(Page { name: name.clone(), records, positions: vec![moved], shards }))
-                    .await?;
+            let (_, last) = pages.last_mut().expect("there is always a page");
+            last.read_whole = lines.is_at_end().then_some((file.size, file.last_modified));
+            let mut position = send(file, pages, resume, out).await?;
+            if let Some(plain) = plain.take().filter(|_| !lines.is_at_end()) {
+                let mut splits = splits::read(plain, file.size, position.clone(), max_records, page_bytes);
+                while let Some(pages) = splits.try_next().await? {
+                    position = send(file, pages, resume, out).await?;
+                }
+                lines = self.lines_from(file, position).await?;
             }
         }
         Ok(())
+    }
+
+    /// From the start, if the file is no longer the one that was read up to `position`.
+    async fn lines_from(&self, file: &ObjectMeta, mut position: FilePosition) -> Result<Lines> {
+        loop {
+            let (input, from) = (self.input(file).await?, std::mem::take(&mut position));
+            if let Some(lines) = spawn_blocking(move || Lines::resume(input, from)).await?? {
+                return Ok(lines);
+            }
+        }
     }
 
     async fn input(&self, file: &ObjectMeta) -> Result<Input> {
@@ -174,6 +180,25 @@ impl Files {
             }
         })
     }
+}
+
+/// Returns the position after the last page.
+async fn send(
+    file: &ObjectMeta,
+    pages: Pages,
+    resume: &mut Resume,
+    out: &Sender<Event>,
+) -> Result<FilePosition> {
+    let name = file.location.to_string();
+    let mut last = FilePosition::default();
+    for (records, position) in pages {
+        last = position.clone();
+        let moved = (name.clone(), Position::File(position));
+        resume.positions.extend([moved.clone()]);
+        let shards = vec![(SHARD.into(), Reach::Behind(None))];
+        out.send(Event::Page(Page { name: name.clone(), records, positions: vec![moved], shards })).await?;
+    }
+    Ok(last)
 }
 
 #[async_trait]

@@ -3,20 +3,22 @@
 use std::fmt;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use aws_smithy_eventstream::frame::read_message_from;
+use aws_smithy_eventstream::frame::{DecodedFrame, MessageFrameDecoder};
 use aws_smithy_types::{byte_stream::ByteStream, event_stream::Message};
-use bytes::BytesMut;
+use bytes::{Buf, Bytes};
+use bytes_utils::SegmentedBuf;
 
 use super::{reply::Reply, shard::Break};
 
 pub struct Events {
     body: ByteStream,
-    unread: BytesMut,
+    unread: SegmentedBuf<Bytes>,
+    decoder: MessageFrameDecoder,
 }
 
 impl Events {
     pub fn new(body: ByteStream) -> Self {
-        Self { body, unread: BytesMut::new() }
+        Self { body, unread: SegmentedBuf::new(), decoder: MessageFrameDecoder::new() }
     }
 
     /// None when the subscription has run out.
@@ -43,17 +45,15 @@ impl Events {
 
     async fn next_message(&mut self) -> Result<Option<Message>> {
         loop {
-            // A message begins with its whole length.
-            let length = self.unread.first_chunk().map(|bytes| u32::from_be_bytes(*bytes) as usize);
-            if let Some(length) = length.filter(|length| *length <= self.unread.len()) {
-                let message = read_message_from(self.unread.split_to(length).freeze());
-                return message.map(Some).context("an event is damaged");
+            let frame = self.decoder.decode_frame(&mut self.unread).context("an event is damaged")?;
+            if let DecodedFrame::Complete(message) = frame {
+                return Ok(Some(message));
             }
             let Some(bytes) = self.body.try_next().await? else {
-                ensure!(self.unread.is_empty(), "an event is cut short");
+                ensure!(!self.unread.has_remaining(), "an event is cut short");
                 return Ok(None);
             };
-            self.unread.extend_from_slice(&bytes);
+            self.unread.push(bytes);
         }
     }
 }

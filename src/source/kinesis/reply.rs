@@ -1,21 +1,24 @@
 //! The records in a reply or an event. The SDK's general decoder would cost more than all else that is done
 //! with a record, so `diversion` keeps them from it.
 
-use std::{borrow::Cow, sync::LazyLock};
+use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use base64::{
     Engine,
     engine::{Simd, general_purpose::PAD},
 };
-use bytes::Bytes;
-use serde::Deserialize;
+use bytes::{Bytes, BytesMut};
 
-use crate::model::{SequenceNumber, Time};
+use crate::{
+    model::{SequenceNumber, Time},
+    normalize::json::{Error, Object, Outline, Scanner, Value},
+};
 
 static BASE64: LazyLock<Simd> = LazyLock::new(|| Simd::standard(PAD));
 
 /// Of GetRecords, or one event of a subscription.
+#[derive(Default)]
 pub struct Reply {
     pub records: Vec<Entry>,
     pub behind_ms: Option<i64>,
@@ -30,62 +33,98 @@ pub struct Entry {
     pub data: Bytes,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct WireReply<'a> {
-    #[serde(borrow)]
-    records: Vec<WireRecord<'a>>,
-    millis_behind_latest: Option<i64>,
-    next_shard_iterator: Option<String>,
-    continuation_sequence_number: Option<String>,
-    child_shards: Option<Vec<WireChild>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct WireRecord<'a> {
-    sequence_number: String,
-    approximate_arrival_timestamp: Option<f64>,
-    /// As bytes, since base64 needs no check that it is UTF-8.
-    #[serde(borrow)]
-    data: Cow<'a, [u8]>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct WireChild {
-    shard_id: String,
+struct Reading<'a> {
+    reply: Reply,
+    has_records: bool,
+    /// The record or shard at hand.
+    item: Object<'a>,
+    /// Room for every record's data.
+    decoded: BytesMut,
+    /// As written and as read. Neighbours have often arrived together.
+    last_arrival: (&'a str, Option<Time>),
+    failure: Option<anyhow::Error>,
 }
 
 impl Reply {
     pub fn read(json: &[u8]) -> Result<Self> {
-        // The parser's own message could quote a record.
-        let wire: WireReply = serde_json::from_slice(json).map_err(|error| {
-            anyhow!("Kinesis sent a reply that cannot be read, at column {}", error.column())
-        })?;
-        let room = wire.records.iter().map(|record| base64::decoded_len_estimate(record.data.len())).sum();
-        let mut all = vec![0; room];
-        let mut spans = Vec::with_capacity(wire.records.len());
-        let mut start = 0;
-        for record in &wire.records {
-            let length = BASE64.decode_slice(&record.data, &mut all[start..]).ok();
-            let end = start + length.context("Kinesis sent a record that is not base64")?;
-            spans.push(start..end);
-            start = end;
-        }
-        let all = Bytes::from(all);
-        let time = |seconds: f64| Time::from_timestamp_millis((seconds * 1000.0).round() as i64);
-        let records = wire.records.into_iter().zip(spans).map(|(record, span)| Entry {
-            sequence: SequenceNumber(record.sequence_number),
-            arrived: record.approximate_arrival_timestamp.and_then(time),
-            data: all.slice(span),
+        let text = simdutf8::basic::from_utf8(json).context("Kinesis sent a reply that is not UTF-8")?;
+        let mut reading = Reading {
+            reply: Self::default(),
+            has_records: false,
+            item: Object::default(),
+            decoded: BytesMut::with_capacity(base64::decoded_len_estimate(json.len())),
+            last_arrival: ("", None),
+            failure: None,
+        };
+        let read = Scanner::document(text, |scanner| {
+            scanner.object(&mut Outline::default(), |name| name, |scanner, name| reading.field(scanner, name))
         });
-        Ok(Self {
-            records: records.collect(),
-            behind_ms: wire.millis_behind_latest,
-            next: wire.next_shard_iterator.or(wire.continuation_sequence_number.filter(|it| !it.is_empty())),
-            children: wire.child_shards.into_iter().flatten().map(|child| child.shard_id).collect(),
+        read.map_err(|error| anyhow!("Kinesis sent a reply that {error}"))?;
+        ensure!(reading.has_records, "Kinesis sent a reply without a list of records");
+        reading.failure.map_or(Ok(reading.reply), Err)
+    }
+}
+
+impl<'a> Reading<'a> {
+    fn field(&mut self, scanner: &mut Scanner<'a>, name: &str) -> Result<(), Error> {
+        match name {
+            "Records" => self.has_records = self.items(scanner, Self::add_record)?,
+            "ChildShards" => _ = self.items(scanner, Self::add_child)?,
+            "MillisBehindLatest" => self.reply.behind_ms = scanner.value()?.raw.parse().ok(),
+            "NextShardIterator" | "ContinuationSequenceNumber" => {
+                let value = scanner.value()?;
+                // Without one, the shard would pass for ended.
+                if value.text().is_none() && !value.is_null() {
+                    self.failure = Some(anyhow!("Kinesis sent a {name} that is not text"));
+                }
+                let next = value.text().filter(|next| !next.is_empty());
+                self.reply.next = next.map(String::from).or(self.reply.next.take());
+            }
+            _ => _ = scanner.value()?,
+        }
+        Ok(())
+    }
+
+    /// Calls `add` with each object of a list in `item`. Returns whether there was a list.
+    fn items(&mut self, scanner: &mut Scanner<'a>, add: fn(&mut Self) -> Result<()>) -> Result<bool, Error> {
+        scanner.array(|scanner| {
+            if !scanner.fields(&mut self.item)? {
+                return Err(Error::NotAnObject);
+            }
+            if let Err(error) = add(self) {
+                self.failure = Some(error);
+            }
+            Ok(())
         })
+    }
+
+    fn add_record(&mut self) -> Result<()> {
+        let sequence = self.item.get("SequenceNumber").text();
+        let (sequence, data) = sequence
+            .zip(self.item.get("Data").text())
+            .context("Kinesis sent a record without its number or data")?;
+        self.decoded.resize(base64::decoded_len_estimate(data.len()), 0);
+        // The decoder's own message would quote the record.
+        let length = BASE64.decode_slice(&*data, &mut self.decoded).ok();
+        self.decoded.truncate(length.context("Kinesis sent a record that is not base64")?);
+        let arrived = self.arrival(self.item.get("ApproximateArrivalTimestamp"));
+        let data = self.decoded.split().freeze();
+        self.reply.records.push(Entry { sequence: SequenceNumber(sequence.into()), arrived, data });
+        Ok(())
+    }
+
+    fn arrival(&mut self, seconds: Value<'a>) -> Option<Time> {
+        if self.last_arrival.0 != seconds.raw {
+            let millis = seconds.raw.parse().ok().map(|seconds: f64| (seconds * 1000.0).round() as i64);
+            self.last_arrival = (seconds.raw, millis.and_then(Time::from_timestamp_millis));
+        }
+        self.last_arrival.1
+    }
+
+    fn add_child(&mut self) -> Result<()> {
+        let id = self.item.get("ShardId").text().context("Kinesis sent a child shard without its id")?;
+        self.reply.children.push(id.into());
+        Ok(())
     }
 }
 
@@ -106,9 +145,12 @@ mod tests {
         assert_eq!(reply.records[0].arrived, Time::from_timestamp_millis(1_790_000_000_123));
         assert_eq!((reply.next.as_deref(), reply.behind_ms), (Some("a/b"), None));
         // Without records and an iterator, it would pass for a shard's end.
-        for broken in
-            ["{}", r#"{"Records": "secret"}"#, r#"{"Records": [{"SequenceNumber": "1", "Data": "secret!"}]}"#]
-        {
+        for broken in [
+            "{}",
+            r#"{"Records": [], "NextShardIterator": ["secret"]}"#,
+            r#"{"Records": "secret"}"#,
+            r#"{"Records": [{"SequenceNumber": "1", "Data": "secret!"}]}"#,
+        ] {
             assert!(
                 Reply::read(broken.as_bytes()).is_err_and(|error| !format!("{error:#}").contains("secret"))
             );

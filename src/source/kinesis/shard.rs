@@ -228,16 +228,17 @@ impl Reader {
         self.replies += 1;
         self.end_trouble();
         let mut page = Vec::with_capacity(records.len().min(self.shared.max_page_records));
-        let (mut bytes, mut records) = (0, records.into_iter().peekable());
-        while let Some(Entry { sequence, arrived, data }) = records.next() {
+        let mut bytes = 0;
+        let count = records.len();
+        for (Entry { sequence, arrived, data }, number) in records.into_iter().zip(1..) {
             let arrived = arrived.unwrap_or(asked_at);
             bytes += data.len();
             let is_full = bytes >= self.shared.page_bytes || page.len() + 1 == self.shared.max_page_records;
-            if is_full || records.peek().is_none() {
+            if is_full || number == count {
                 (self.position.last, self.position.read_to) = (Some((sequence.clone(), arrived)), arrived);
             }
             page.push(Record { data, offset: Offset::Sequence(sequence, arrived) });
-            if is_full && records.peek().is_some() {
+            if is_full && number < count {
                 self.send_page(std::mem::take(&mut page), Reach::Behind(Some(arrived))).await?;
                 bytes = 0;
             }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use arrow_array::{ArrayRef, Int64Array, RecordBatch, StringArray, cast::AsArray, types::Int64Type};
+use arrow_array::{cast::AsArray, types::Int64Type};
 use arrow_schema::{DataType, Field, Schema};
 use bytes::Bytes;
 use iceberg::spec::{DataContentType, DataFile, Datum};
@@ -14,7 +14,18 @@ use parquet::{
     arrow::{
         ArrowWriter, PARQUET_FIELD_ID_META_KEY, ProjectionMask, arrow_reader::ParquetRecordBatchReaderBuilder,
     },
-    file::properties::EnabledStatistics,
+    basic::Encoding,
+    column::{
+        page::{CompressedPage, Page, PageWriter},
+        writer::ColumnCloseResult,
+    },
+    data_type,
+    file::{
+        metadata::ColumnChunkMetaData,
+        properties::EnabledStatistics,
+        writer::{SerializedPageWriter, TrackedWrite},
+    },
+    schema::types::ColumnDescPtr,
 };
 use roaring::RoaringBitmap;
 
@@ -61,20 +72,76 @@ fn encode(target: &str, rows: &RoaringBitmap) -> Result<Vec<u8>> {
     let fields =
         [field("file_path", DataType::Utf8, FILE_PATH_ID), field("pos", DataType::Int64, POSITION_ID)];
     let schema = Arc::new(Schema::new(fields.to_vec()));
-    let properties = write::properties()
-        .set_statistics_enabled(EnabledStatistics::None)
-        .set_column_dictionary_enabled("pos".into(), false);
-    let mut writer =
-        ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), write::options(properties))?;
-    let paths =
-        StringArray::from_iter_values(std::iter::repeat_n(target, ROWS_AT_ONCE.min(rows.len() as usize)));
-    let mut rows = rows.iter().map(i64::from).peekable();
-    while rows.peek().is_some() {
-        let positions = Int64Array::from(rows.by_ref().take(ROWS_AT_ONCE).collect::<Vec<_>>());
-        let columns: Vec<ArrayRef> = vec![Arc::new(paths.slice(0, positions.len())), Arc::new(positions)];
-        writer.write(&RecordBatch::try_new(schema.clone(), columns)?)?;
+    let properties =
+        write::properties().set_statistics_enabled(EnabledStatistics::None).set_dictionary_enabled(false);
+    let options = write::options(properties.set_offset_index_disabled(true));
+    let (mut file, _) =
+        ArrowWriter::try_new_with_options(Vec::new(), schema, options)?.into_serialized_writer()?;
+    let path_column = file.schema_descr().column(0);
+    let mut rows = rows.iter().map(i64::from);
+    while rows.len() > 0 {
+        let positions = Vec::from_iter(rows.by_ref().take(write::GROUP_ROWS));
+        let mut group = file.next_row_group()?;
+        let (paths, description) = repeated(path_column.clone(), target, positions.len() as u32)?;
+        group.append_column(&paths, description)?;
+        let mut column = group.next_column()?.expect("the schema has positions");
+        column.typed::<data_type::Int64Type>().write_batch(&positions, None, None)?;
+        column.close()?;
+        group.close()?;
     }
-    Ok(writer.into_inner()?)
+    Ok(file.into_inner()?)
+}
+
+/// A column that has the same text in every row. Parquet's own writer would look it up for each.
+fn repeated(column: ColumnDescPtr, text: &str, rows: u32) -> Result<(Bytes, ColumnCloseResult)> {
+    let dictionary = Page::DictionaryPage {
+        buf: [&(text.len() as u32).to_le_bytes(), text.as_bytes()].concat().into(),
+        num_values: 1,
+        encoding: Encoding::PLAIN,
+        is_sorted: false,
+    };
+    // Indices of one bit, and then a run: twice its length as a varint, and the index.
+    let mut run = vec![1];
+    let mut header = rows << 1;
+    while header >= 0x80 {
+        run.push(header as u8 | 0x80);
+        header >>= 7;
+    }
+    run.extend([header as u8, 0]);
+    let indices = Page::DataPage {
+        buf: run.into(),
+        num_values: rows,
+        encoding: Encoding::RLE_DICTIONARY,
+        def_level_encoding: Encoding::RLE,
+        rep_level_encoding: Encoding::RLE,
+        statistics: None,
+    };
+    let mut bytes = TrackedWrite::new(Vec::new());
+    let mut pages = SerializedPageWriter::new(&mut bytes);
+    let mut write = |page: Page| {
+        let size = page.buffer().len();
+        pages.write_page(CompressedPage::new(page, size))
+    };
+    write(dictionary)?;
+    let data_offset = write(indices)?.offset;
+    let bytes = Bytes::from(bytes.into_inner()?);
+    let metadata = ColumnChunkMetaData::builder(column)
+        .set_encodings(vec![Encoding::PLAIN, Encoding::RLE, Encoding::RLE_DICTIONARY])
+        .set_num_values(rows.into())
+        .set_dictionary_page_offset(Some(0))
+        .set_data_page_offset(data_offset as i64)
+        .set_total_compressed_size(bytes.len() as i64)
+        .set_total_uncompressed_size(bytes.len() as i64)
+        .build()?;
+    let description = ColumnCloseResult {
+        bytes_written: bytes.len() as u64,
+        rows_written: rows.into(),
+        metadata,
+        bloom_filter: None,
+        column_index: None,
+        offset_index: None,
+    };
+    Ok((bytes, description))
 }
 
 /// The rows that a delete file names, by data file.

@@ -1,0 +1,73 @@
+//! Memory that all indexes share.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use super::{bloom::Bloom, index::PARTS};
+
+/// Of the limit: for all filters, and for those of one table's oldest runs, which would leave none to later ones.
+const FILTERS_PERCENT: usize = 80;
+const OLDEST_FILTERS_PERCENT: usize = 55;
+
+pub struct Budget {
+    limit_bytes: usize,
+    table_bytes: AtomicUsize,
+    filter_bytes: AtomicUsize,
+    folder: PathBuf,
+}
+
+impl Budget {
+    pub fn new(limit_bytes: usize, folder: PathBuf) -> Arc<Self> {
+        Arc::new(Self { limit_bytes, table_bytes: 0.into(), filter_bytes: 0.into(), folder })
+    }
+
+    pub(super) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(super) fn used_bytes(&self) -> usize {
+        self.table_bytes.load(Relaxed) + self.filter_bytes.load(Relaxed)
+    }
+
+    pub(super) fn free_bytes(&self) -> usize {
+        self.limit_bytes.saturating_sub(self.used_bytes())
+    }
+
+    pub(super) fn has_room(&self, bytes: usize) -> bool {
+        self.used_bytes() + bytes <= self.limit_bytes
+    }
+
+    pub(super) fn charge_table(&self, bytes: usize) {
+        self.table_bytes.fetch_add(bytes, Relaxed);
+    }
+
+    pub(super) fn refund_table(&self, bytes: usize) {
+        self.table_bytes.fetch_sub(bytes, Relaxed);
+    }
+
+    /// For a run of up to so many keys. It may overdraw the budget, and hash tables then shrink as they spill.
+    pub(super) fn take_filter(&self, keys: usize) -> Bloom {
+        let percent = self.limit_bytes / 100;
+        let left = (percent * FILTERS_PERCENT).saturating_sub(self.filter_bytes.load(Relaxed));
+        let filter = Bloom::new(keys, left.min(percent * OLDEST_FILTERS_PERCENT / PARTS));
+        self.filter_bytes.fetch_add(filter.bytes(), Relaxed);
+        filter
+    }
+
+    pub(super) fn refund_filter(&self, filter: &Bloom) {
+        self.filter_bytes.fetch_sub(filter.bytes(), Relaxed);
+    }
+
+    pub(super) fn explain(&self, error: io::Error) -> io::Error {
+        io::Error::other(format!(
+            "cannot keep the index in {} (limits.spill_folder): {error}",
+            self.folder.display()
+        ))
+    }
+}
