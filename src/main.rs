@@ -4,7 +4,8 @@
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 /// By default jemalloc has several arenas and keeps free memory for ten seconds, which added 100 MiB to that
-/// benchmark. It also gives back anything above 8 MiB at once, only to fault it in again for the next row group.
+/// benchmark; one second doubles the page faults. It also gives back anything above 8 MiB at once, only to fault
+/// it in again for the next row group.
 #[cfg(target_os = "linux")]
 // SAFETY: jemalloc reads this symbol as a pointer to a C string, and nothing else defines it strongly.
 #[unsafe(export_name = "malloc_conf")]

@@ -100,6 +100,7 @@ struct Buffers {
 
 impl Buffers {
     fn take_sorted(&mut self, scratch: &mut Scratch, list: List) -> io::Result<&mut Vec<DiskEntry>> {
+        scratch.foretell(&list, 0..list.len());
         stored::sort(scratch.read(&list, 0..list.len(), &mut self.read)?, &mut self.sorted);
         scratch.release(list);
         Ok(&mut self.sorted)
