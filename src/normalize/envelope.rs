@@ -260,7 +260,7 @@ impl<'a> Envelope<'a> {
     }
 
     pub fn version(&self) -> Option<Version> {
-        // Nineteen digits cannot overflow this type, which makes reading them faster.
+        // The library reads more digits at a time for an unsigned type.
         let nanos: u64 = whole_number(&self.head.get(Name::Version).numeral()?)?;
         nanos.try_into().ok().map(Version)
     }

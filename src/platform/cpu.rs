@@ -10,7 +10,8 @@ use futures::future::{Either, ready};
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use tokio::runtime::{Handle, RuntimeFlavor};
 
-const PARALLEL_ROWS: usize = 8192;
+/// Fewer rows are not worth several threads.
+pub const PARALLEL_ROWS: usize = 8192;
 
 /// A pool has a thread for each core and no more, because every thread that allocates keeps memory of its own.
 static POOL: LazyLock<ThreadPool> = LazyLock::new(|| pool("pool", 0));

@@ -51,11 +51,12 @@ impl Budget {
         self.table_bytes.fetch_sub(bytes, Relaxed);
     }
 
-    /// For a run of up to so many keys. It may overdraw the budget, and hash tables then shrink as they spill.
-    pub(super) fn take_filter(&self, keys: usize) -> Bloom {
+    /// For a run of up to so many keys. The caller gives up `spare_bytes` afterwards if the budget is overdrawn.
+    pub(super) fn take_filter(&self, keys: usize, spare_bytes: usize) -> Bloom {
         let percent = self.limit_bytes / 100;
-        let left = (percent * FILTERS_PERCENT).saturating_sub(self.filter_bytes.load(Relaxed));
-        let filter = Bloom::new(keys, left.min(percent * OLDEST_FILTERS_PERCENT / PARTS));
+        let free = (self.limit_bytes + spare_bytes).saturating_sub(self.used_bytes());
+        let for_filters = (percent * FILTERS_PERCENT).saturating_sub(self.filter_bytes.load(Relaxed));
+        let filter = Bloom::new(keys, free.min(for_filters).min(percent * OLDEST_FILTERS_PERCENT / PARTS));
         self.filter_bytes.fetch_add(filter.bytes(), Relaxed);
         filter
     }

@@ -100,19 +100,11 @@ impl Index {
             let put = |(part, items): &mut (&mut Part, Vec<_>)| {
                 items.drain(..).try_for_each(|item| part.put(item, budget))
             };
-            for_each_part(&mut work, count, put).map_err(|error| budget.explain(error))?;
+            io::Result::<()>::from_iter(cpu::map(&mut work, count, put))
+                .map_err(|error| budget.explain(error))?;
         }
         Ok(())
     }
-}
-
-/// On all cores if there are enough `keys` to be worth it.
-pub(super) fn for_each_part<T: Send>(
-    work: &mut [T],
-    keys: usize,
-    each: impl Fn(&mut T) -> io::Result<()> + Sync,
-) -> io::Result<()> {
-    cpu::map(work, keys, each).into_iter().collect()
 }
 
 impl Part {
@@ -173,7 +165,7 @@ impl Part {
     fn spill(&mut self, budget: &Arc<Budget>) -> io::Result<()> {
         let mut items = Vec::new();
         stored::sort(&self.recent.iter().copied().map(stored::encode).collect::<Vec<_>>(), &mut items);
-        self.spilled.add(&items, budget)?;
+        self.spilled.add(&items, self.charged_bytes, budget)?;
         match budget.has_room(0) {
             true => self.recent.clear(),
             false => drop(self.take_recent(budget)),
@@ -201,6 +193,19 @@ mod tests {
     fn a_spilled_index_answers_as_a_map_does_and_keeps_its_budget() {
         // The first has no room for filters.
         [0, 500_000].into_iter().for_each(compare_with_a_map);
+    }
+
+    #[test]
+    fn filters_take_no_memory_that_another_index_holds() {
+        const LIMIT: usize = 2_500_000;
+        let budget = Budget::new(LIMIT, std::env::temp_dir());
+        let entry = Entry { version: Version(1), slot: Slot(1) };
+        let entries = |count: u32| (0..count).map(|n| (KeySeed(3, 4).hash(&n.to_le_bytes()), entry));
+        let (mut quiet, mut growing) = (Index::new(&budget), Index::new(&budget));
+        quiet.put_all(entries(50_000)).unwrap();
+        growing.put_all(entries(400_000)).unwrap();
+        // Each part may have a small table whatever the budget.
+        assert!(budget.used_bytes() < LIMIT + 300_000, "{}", budget.used_bytes());
     }
 
     fn compare_with_a_map(limit: usize) {

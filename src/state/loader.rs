@@ -7,12 +7,15 @@ use std::{io, sync::Arc};
 
 use super::{
     Budget, Entry, Found, LiveRows, Slot, TableIndex,
-    index::{PARTS, Part, for_each_part, part_of},
+    index::{PARTS, Part, part_of},
     sorter::{self, Buckets, Sorter},
     spill::Spilled,
     stored::{self, DiskEntry},
 };
-use crate::model::{Key, Version};
+use crate::{
+    model::{Key, Version},
+    platform::cpu,
+};
 
 /// What the sink holds and should not.
 #[derive(Default)]
@@ -117,7 +120,11 @@ impl TableIndex {
         let mut work: Vec<_> = self.loading.parts.iter_mut().zip(&mut self.keys.parts).collect();
         let budget = &self.keys.budget;
         work.chunks_mut(at_once)
-            .try_for_each(|work| for_each_part(work, keys, |(load, part)| each(load, part, budget)))
+            .try_for_each(|work| {
+                cpu::map(work, keys, |(load, part)| each(load, part, budget))
+                    .into_iter()
+                    .collect::<io::Result<()>>()
+            })
             .map_err(|error| budget.explain(error))
     }
 }

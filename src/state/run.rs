@@ -34,12 +34,13 @@ struct Search {
 }
 
 impl Run {
-    pub fn new(scratch: Scratch, most_entries: usize, budget: &Arc<Budget>) -> Self {
+    /// See [`Budget::take_filter`].
+    pub fn new(scratch: Scratch, most_entries: usize, spare_bytes: usize, budget: &Arc<Budget>) -> Self {
         Self {
             scratch,
             list: List::default(),
             starts: Vec::with_capacity(most_entries.div_ceil(BLOCK_ENTRIES)),
-            filter: Some(budget.take_filter(most_entries)),
+            filter: Some(budget.take_filter(most_entries, spare_bytes)),
             budget: budget.clone(),
         }
     }

@@ -81,7 +81,7 @@ impl Sorter {
     /// `thin` must leave one entry for each key.
     pub fn finish(self, budget: &Arc<Budget>, mut thin: impl FnMut(&mut Vec<DiskEntry>)) -> io::Result<Run> {
         let entries = self.len();
-        let mut run = Run::new(self.scratch, entries, budget);
+        let mut run = Run::new(self.scratch, entries, 0, budget);
         let mut buffers = Buffers::default();
         for list in self.buckets {
             let items = buffers.take_sorted(run.scratch(), list)?;

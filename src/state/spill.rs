@@ -43,8 +43,8 @@ impl Spilled {
         Ok(())
     }
 
-    /// `new` is in key order. After an error it is as it was.
-    pub fn add(&mut self, new: &[DiskEntry], budget: &Arc<Budget>) -> io::Result<()> {
+    /// `new` is in key order. See [`Budget::take_filter`] for `spare_bytes`.
+    pub fn add(&mut self, new: &[DiskEntry], spare_bytes: usize, budget: &Arc<Budget>) -> io::Result<()> {
         let (mut kept, mut entries) = (self.runs.len(), new.len());
         while kept > 0 && self.runs[kept - 1].len() < GROWTH * entries {
             kept -= 1;
@@ -52,7 +52,7 @@ impl Spilled {
         }
         let merged = &mut self.runs[kept..];
         merged.iter_mut().for_each(Run::drop_filter);
-        let mut run = Run::new(Scratch::new(budget.folder())?, entries, budget);
+        let mut run = Run::new(Scratch::new(budget.folder())?, entries, spare_bytes, budget);
         merge(merged, new, |items| {
             if kept == 0 {
                 // Nothing older is left for them to hide.

@@ -46,8 +46,6 @@ use crate::platform::cpu;
 
 pub const GROUP_ROWS: usize = 128 << 10;
 const GROUP_BYTES: usize = 24 << 20;
-/// Fewer rows are not worth a thread for each column.
-const PARALLEL_ROWS: usize = 8192;
 /// What the encoders of even an empty file take.
 pub const WRITER_BYTES: usize = 256 << 10;
 /// The least that S3 takes.
@@ -107,6 +105,8 @@ struct DataWriter {
     style: Style,
     /// For all the rows that it holds.
     most_bytes: usize,
+    /// Its size decides where it ends, so no row group may wait to be written.
+    is_kept_small: bool,
     schema: SchemaRef,
     rows: usize,
     layout: Arc<Layout>,
@@ -150,6 +150,7 @@ impl DataWriter {
             schema,
             rows: 0,
             most_bytes: *group_bytes,
+            is_kept_small: to.keeps_files_small,
             layout,
             location,
             upload,
@@ -163,10 +164,9 @@ impl DataWriter {
         })
     }
 
-    /// As a file that is kept small.
     fn has_room_for(&self, rows: &RecordBatch) -> bool {
         let fits = (self.rows + rows.num_rows()) as u64 <= SMALL_FILE_ROWS;
-        self.rows == 0 || (fits && (self.uploaded_bytes as u64) < SMALL_FILE_BYTES)
+        !self.is_kept_small || self.rows == 0 || (fits && (self.uploaded_bytes as u64) < SMALL_FILE_BYTES)
     }
 
     async fn write(&mut self, rows: RecordBatch) -> Result<()> {
@@ -179,7 +179,8 @@ impl DataWriter {
         if rows >= self.style.group_rows || bytes >= GROUP_BYTES.min(self.most_bytes) {
             self.begin_group()?;
             // The next group is likely to be as large.
-            self.write_groups(self.most_bytes.saturating_sub(bytes)).await?;
+            let room = if self.is_kept_small { 0 } else { self.most_bytes.saturating_sub(bytes) };
+            self.write_groups(room).await?;
         }
         Ok(())
     }
@@ -191,7 +192,7 @@ impl DataWriter {
             return Ok(());
         }
         let writers = self.column_writers(&batches)?;
-        let per_task = if rows < PARALLEL_ROWS { writers.len() } else { 1 };
+        let per_task = if rows < cpu::PARALLEL_ROWS { writers.len() } else { 1 };
         let mut writers = writers.into_iter().enumerate();
         let tasks: Vec<Vec<_>> = std::iter::from_fn(|| {
             Some(writers.by_ref().take(per_task).collect::<Vec<_>>()).filter(|t| !t.is_empty())
@@ -347,7 +348,7 @@ pub async fn data_files(
     let mut next = batches.try_next().await?;
     while let Some(first) = &next {
         let mut writer = DataWriter::new(to, style, first)?;
-        while let Some(batch) = next.take_if(|batch| !to.keeps_files_small || writer.has_room_for(batch)) {
+        while let Some(batch) = next.take_if(|batch| writer.has_room_for(batch)) {
             writer.write(batch).await?;
             next = batches.try_next().await?;
         }

@@ -40,7 +40,8 @@ impl Lines {
         let mut plain_file = None;
         let mut input: Box<dyn BufRead + Send> = match input {
             Input::Stream(stream) => Box::new(BufReader::new(stream)),
-            Input::File(file) => {
+            Input::File(mut file) => {
+                file.rewind()?;
                 let mut file = BufReader::new(file);
                 if !file.fill_buf()?.starts_with(GZIP_MAGIC) {
                     plain_file = Some(file.get_ref().try_clone()?);

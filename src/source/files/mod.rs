@@ -148,13 +148,19 @@ impl Files {
                     .await??;
             let (_, last) = pages.last_mut().expect("there is always a page");
             last.read_whole = lines.is_at_end().then_some((file.size, file.last_modified));
-            let mut position = send(file, pages, resume, out).await?;
+            let position = send(file, pages, resume, out).await?;
             if let Some(plain) = plain.take().filter(|_| !lines.is_at_end()) {
-                let mut splits = splits::read(plain, file.size, position.clone(), max_records, page_bytes);
+                let mut splits =
+                    splits::read(plain.try_clone()?, file.size, position, max_records, page_bytes);
+                let mut after_splits = None;
                 while let Some(pages) = splits.try_next().await? {
-                    position = send(file, pages, resume, out).await?;
+                    after_splits = Some(send(file, pages, resume, out).await?);
                 }
-                lines = self.lines_from(file, position).await?;
+                if let Some(position) = after_splits {
+                    // Not by its name, which it may have lost meanwhile.
+                    let rest = spawn_blocking(move || Lines::resume(Input::File(plain), position)).await??;
+                    lines = rest.context("it was rewritten while it was read")?;
+                }
             }
         }
         Ok(())
@@ -233,5 +239,42 @@ impl Source for Files {
                 Err(error) => return Err(error),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Start;
+
+    #[tokio::test]
+    async fn a_file_that_is_removed_while_it_is_read_is_read_to_its_end() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("records");
+        std::fs::write(&path, format!("{{{:99}}}\n", "").repeat(2000)).unwrap();
+        let objects = Arc::new(object_store::local::LocalFileSystem::new_with_prefix(&folder).unwrap());
+        let clock = Clock::system();
+        let files = Files { objects, look_every: Duration::ZERO, board: Board::new(clock.clone()), clock };
+        let mut from = Resume {
+            positions: Positions::new(),
+            start: Start::Earliest,
+            max_page_records: 100,
+            page_bytes: 4096,
+            is_second: false,
+        };
+        let (out, mut events) = tokio::sync::mpsc::channel(1);
+        let reading = async move { files.catch_up(&mut from, &out).await };
+        let counting = async {
+            let mut records = 0;
+            while let Some(Event::Page(page)) = events.recv().await {
+                records += page.records.len();
+                if records > 500 {
+                    std::fs::remove_file(&path).ok();
+                }
+            }
+            records
+        };
+        let (outcome, records) = tokio::join!(reading, counting);
+        assert_eq!((outcome.is_ok(), records), (true, 2000));
     }
 }

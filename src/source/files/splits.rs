@@ -1,6 +1,6 @@
 //! Reads a local file on several cores. Each takes the lines that begin in one stretch of it.
 //!
-//! This covers only plain text with short lines. `lines` goes on from wherever it stops, and always reads the end.
+//! This covers only plain text with lines of a usual length. `lines` goes on from wherever it stops, and always reads the end.
 
 use std::{fs::File, future::ready, io, sync::Arc};
 
@@ -16,7 +16,10 @@ use crate::{
 
 /// How far past its stretch a split looks for the end of its last line.
 const OVERHANG: usize = 16 << 10;
-const MOST_AT_ONCE: usize = 8;
+/// Of splits that are being read.
+const MOST_BYTES: usize = 8 << 20;
+/// Shorter lines are no records, and each would take many times its size.
+const SHORTEST_LINES: usize = 32;
 
 struct Split {
     start: u64,
@@ -39,13 +42,13 @@ pub fn read(
         cpu::spawn_ahead(move || Split::read(&file, start, page_bytes, max_records))
     });
     let joined = reads
-        .buffered(cpu::cores().min(MOST_AT_ONCE))
+        .buffered(cpu::cores().min(MOST_BYTES / page_bytes).max(1))
         .map_ok(move |split| split.and_then(|split| split.join(&mut from)));
     joined.scan((), |(), pages| ready(pages.transpose())).boxed()
 }
 
 impl Split {
-    /// None if it has not found the end of a line.
+    /// None if its lines are too long or too short.
     fn read(file: &File, start: u64, length: usize, max_records: usize) -> io::Result<Option<Self>> {
         // The byte before says whether a line begins at `start`.
         let before = start - 1;
@@ -56,6 +59,9 @@ impl Split {
         else {
             return Ok(None);
         };
+        if memchr::memchr_iter(b'\n', &text[length..]).count() > OVERHANG / SHORTEST_LINES {
+            return Ok(None);
+        }
         let start = before + first as u64;
         let mut position = FilePosition { offset: start, ..FilePosition::default() };
         let pages = lines::cut(Bytes::from(text).slice(first..end), 0, max_records, &mut position);

@@ -73,11 +73,12 @@ impl<'a> Reading<'a> {
             "MillisBehindLatest" => self.reply.behind_ms = scanner.value()?.raw.parse().ok(),
             "NextShardIterator" | "ContinuationSequenceNumber" => {
                 let value = scanner.value()?;
-                // Without one, the shard would pass for ended.
-                if value.text().is_none() && !value.is_null() {
-                    self.failure = Some(anyhow!("Kinesis sent a {name} that is not text"));
-                }
                 let next = value.text().filter(|next| !next.is_empty());
+                // The shard would pass for ended.
+                if next.is_none() && !value.is_null() && (name == "NextShardIterator" || value.raw != "\"\"")
+                {
+                    self.failure = Some(anyhow!("Kinesis sent a {name} that is empty or not text"));
+                }
                 self.reply.next = next.map(String::from).or(self.reply.next.take());
             }
             _ => _ = scanner.value()?,
@@ -148,6 +149,7 @@ mod tests {
         for broken in [
             "{}",
             r#"{"Records": [], "NextShardIterator": ["secret"]}"#,
+            r#"{"Records": [], "NextShardIterator": ""}"#,
             r#"{"Records": "secret"}"#,
             r#"{"Records": [{"SequenceNumber": "1", "Data": "secret!"}]}"#,
         ] {
