@@ -101,6 +101,13 @@ impl Default for Style {
     }
 }
 
+/// A row group on the pool.
+struct Encoding {
+    /// What its rows take.
+    bytes: usize,
+    chunks: BoxFuture<'static, Result<Vec<Vec<ArrowColumnChunk>>>>,
+}
+
 struct DataWriter {
     style: Style,
     /// For all the rows that it holds.
@@ -116,8 +123,7 @@ struct DataWriter {
     columns: ArrowRowGroupWriterFactory,
     pending: Vec<RecordBatch>,
     pending_size: (usize, usize),
-    /// Row groups that are being encoded, each with the memory that its rows take.
-    encoding: VecDeque<(usize, BoxFuture<'static, Result<Vec<Vec<ArrowColumnChunk>>>>)>,
+    encoding: VecDeque<Encoding>,
     nan_counts: HashMap<i32, u64>,
     uploaded_bytes: usize,
 }
@@ -204,14 +210,15 @@ impl DataWriter {
                 task.into_iter().map(|(at, writer)| encode(&batches, at, writer)).collect::<Result<Vec<_>>>()
             })
         });
-        self.encoding.push_back((bytes, try_join_all(encoding.collect::<Vec<_>>()).boxed()));
+        self.encoding
+            .push_back(Encoding { bytes, chunks: try_join_all(encoding.collect::<Vec<_>>()).boxed() });
         Ok(())
     }
 
     /// Waits for row groups until those that are left take less than `room`.
     async fn write_groups(&mut self, room: usize) -> Result<()> {
-        while self.encoding.iter().map(|(bytes, _)| bytes).sum::<usize>() >= room
-            && let Some((_, chunks)) = self.encoding.pop_front()
+        while self.encoding.iter().map(|group| group.bytes).sum::<usize>() >= room
+            && let Some(Encoding { chunks, .. }) = self.encoding.pop_front()
         {
             let chunks = chunks.await?;
             let bytes: u64 = chunks.iter().flatten().map(|chunk| chunk.close().bytes_written).sum();

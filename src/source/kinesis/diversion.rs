@@ -16,6 +16,9 @@ use http_body_util::StreamBody;
 
 use super::events::Events;
 
+/// Ten mebibytes of records, in base64 and with their numbers.
+const LONGEST_REPLY_BYTES: usize = 20 << 20;
+
 /// For one call. Its clones share the body.
 #[derive(Debug)]
 pub struct Diversion<Body>(Arc<Mutex<Option<Body>>>);
@@ -53,10 +56,16 @@ impl Intercept for Diversion<Bytes> {
         _: &RuntimeComponents,
         _: &mut ConfigBag,
     ) -> Result<(), BoxError> {
-        let Some(body) = take_body(call) else { return Ok(()) };
+        let length = call.response().headers().get("content-length").and_then(|text| text.parse().ok());
+        let Some(mut body) = take_body(call) else { return Ok(()) };
         let diversion = self.clone();
         let stand_in = async move {
-            diversion.put(body.collect().await?.into_bytes());
+            // Each piece is let go at once, so that the client reads the next into memory that is still cached.
+            let mut whole = Vec::with_capacity(length.unwrap_or(0).min(LONGEST_REPLY_BYTES));
+            while let Some(piece) = body.try_next().await? {
+                whole.extend_from_slice(&piece);
+            }
+            diversion.put(whole.into());
             Ok::<_, BoxError>(Frame::data(Bytes::from_static(br#"{"Records":[]}"#)))
         };
         *call.response_mut().body_mut() = SdkBody::from_body_1_x(StreamBody::new(stream::once(stand_in)));

@@ -227,27 +227,37 @@ impl Reader {
         }
         self.replies += 1;
         self.end_trouble();
-        let mut page = Vec::with_capacity(records.len().min(self.shared.max_page_records));
-        let mut bytes = 0;
-        let count = records.len();
-        for (Entry { sequence, arrived, data }, number) in records.into_iter().zip(1..) {
-            let arrived = arrived.unwrap_or(asked_at);
-            bytes += data.len();
-            let is_full = bytes >= self.shared.page_bytes || page.len() + 1 == self.shared.max_page_records;
-            if is_full || number == count {
-                (self.position.last, self.position.read_to) = (Some((sequence.clone(), arrived)), arrived);
+        let mut records = records.into_iter();
+        let page = loop {
+            let count = self.page_length(records.as_slice());
+            let record = |Entry { sequence, arrived, data }| Record {
+                data,
+                offset: Offset::Sequence(sequence, arrived.unwrap_or(asked_at)),
+            };
+            let page: Vec<_> = records.by_ref().take(count).map(record).collect();
+            if let Some(Record { offset: Offset::Sequence(sequence, arrived), .. }) = page.last() {
+                (self.position.last, self.position.read_to) = (Some((sequence.clone(), *arrived)), *arrived);
             }
-            page.push(Record { data, offset: Offset::Sequence(sequence, arrived) });
-            if is_full && number < count {
-                self.send_page(std::mem::take(&mut page), Reach::Behind(Some(arrived))).await?;
-                bytes = 0;
+            if records.len() == 0 {
+                break page;
             }
-        }
+            self.send_page(page, Reach::Behind(Some(self.position.read_to))).await?;
+        };
         let tip = behind_ms.map(|behind| asked_at - TimeDelta::milliseconds(behind));
         self.position.read_to = self.position.read_to.max(tip.unwrap_or_default());
         self.position.retention_hours = self.shared.retention_hours.load(Relaxed);
         let reach = if behind_ms == Some(0) { Reach::CaughtUp(asked_at) } else { Reach::Behind(tip) };
         self.send_page(page, reach).await
+    }
+
+    /// How many of these make a page.
+    fn page_length(&self, records: &[Entry]) -> usize {
+        let mut bytes = 0;
+        let last = records.iter().position(|record| {
+            bytes += record.data.len();
+            bytes >= self.shared.page_bytes
+        });
+        last.map_or(records.len(), |last| last + 1).min(self.shared.max_page_records)
     }
 
     async fn send_page(&self, records: Vec<Record>, reach: Reach) -> Result<(), Break> {
