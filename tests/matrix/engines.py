@@ -104,6 +104,19 @@ def ask_trino(port: int, statement: str) -> None:
         url, body = reply.get("nextUri"), None
 
 
+def await_trino_worker(port: int) -> None:
+    """The server starts some seconds before it has found that it is a worker too."""
+    ask_trino(port, "CREATE TABLE lake.default.probe AS SELECT 1 AS n")
+    for _ in range(60):
+        try:
+            return ask_trino(port, "SELECT n FROM lake.default.probe")
+        except RuntimeError as error:
+            if "No nodes available" not in str(error):
+                raise
+            time.sleep(1)
+    raise RuntimeError("Trino has found no worker")
+
+
 def start_trino(folder: Path, port: int) -> subprocess.Popen[bytes]:
     home = Path(os.environ["TRINO_HOME"])
     for name in ("etc/catalog", "plugin", "metastore"):
@@ -144,6 +157,7 @@ def by_trino(scratch: Path) -> Iterator[Read]:
             assert server.poll() is None, log[-4000:]
             time.sleep(1)
         ask_trino(port, "CREATE SCHEMA lake.default")
+        await_trino_worker(port)
         yield read
     finally:
         server.kill()
