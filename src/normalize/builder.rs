@@ -46,11 +46,11 @@ macro_rules! on_builder {
 }
 
 impl Builder {
-    pub fn new(data_type: &DataType, rows: usize) -> Self {
-        let exact = data_type.clone();
-        // Saves the first few doublings, which are most of them for a table with few rows in a page.
-        let text_bytes = (16 * rows).min(1024);
-        match data_type {
+    pub fn new(kind: Kind, rows: usize) -> Self {
+        let exact = kind.data_type();
+        // Growing would copy the text several times.
+        let text_bytes = rows * if kind == Kind::Uuid { uuid::fmt::Hyphenated::LENGTH } else { 16 };
+        match exact {
             DataType::Int32 => Self::Int(Int32Builder::with_capacity(rows)),
             DataType::Int64 => Self::Long(Int64Builder::with_capacity(rows)),
             DataType::Date32 => Self::Date(Date32Builder::with_capacity(rows)),
@@ -78,29 +78,46 @@ impl Builder {
             Kind::Text => self.push_as(Kind::Text, value),
             Kind::Uuid => self.push_as(Kind::Uuid, value),
             Kind::Timestamp | Kind::Timestamptz => self.push_as(Kind::Timestamp, value),
-            _ => self.push_as(kind, value),
+            Kind::Decimal { precision, scale } => self.push_as(Kind::Decimal { precision, scale }, value),
+            _ => self.push_as_any(kind, value),
         }
+    }
+
+    #[inline(never)]
+    fn push_as_any(&mut self, kind: Kind, value: Value) -> bool {
+        self.push_as(kind, value)
     }
 
     #[inline(always)]
     fn push_as(&mut self, kind: Kind, value: Value) -> bool {
-        let converted = convert(kind, value);
-        let (Ok(cell) | Err(cell)) = &converted;
+        match convert(kind, value) {
+            Ok(cell) => {
+                self.push(cell);
+                true
+            }
+            Err(stand_in) => {
+                self.push_stand_in(stand_in);
+                false
+            }
+        }
+    }
+
+    #[cold]
+    fn push_stand_in(&mut self, cell: Cell) {
         self.push(cell);
-        converted.is_ok()
     }
 
     #[inline(always)]
-    pub fn push(&mut self, cell: &Cell) {
+    pub fn push(&mut self, cell: Cell) {
         match (self, cell) {
-            (Self::Int(b), Cell::Int(v)) => b.append_value(*v as i32),
-            (Self::Date(b), Cell::Int(v)) => b.append_value(*v as i32),
-            (Self::Long(b), Cell::Int(v)) => b.append_value(*v),
-            (Self::Timestamp(b), Cell::Int(v)) => b.append_value(*v),
-            (Self::Float(b), Cell::Float(v)) => b.append_value(*v),
-            (Self::Double(b), Cell::Double(v)) => b.append_value(*v),
-            (Self::Decimal(b), Cell::Decimal(v)) => b.append_value(*v),
-            (Self::Bool(b), Cell::Bool(v)) => b.append_value(*v),
+            (Self::Int(b), Cell::Int(v)) => b.append_value(v as i32),
+            (Self::Date(b), Cell::Int(v)) => b.append_value(v as i32),
+            (Self::Long(b), Cell::Int(v)) => b.append_value(v),
+            (Self::Timestamp(b), Cell::Int(v)) => b.append_value(v),
+            (Self::Float(b), Cell::Float(v)) => b.append_value(v),
+            (Self::Double(b), Cell::Double(v)) => b.append_value(v),
+            (Self::Decimal(b), Cell::Decimal(v)) => b.append_value(v),
+            (Self::Bool(b), Cell::Bool(v)) => b.append_value(v),
             (Self::Bytes(b), Cell::Bytes(v)) => b.append_value(v),
             (Self::Text(b), Cell::Text(v)) => b.append_value(v),
             (builder, Cell::Null) => on_builder!(builder, b => b.append_null()),

@@ -45,7 +45,7 @@ impl<'a> Tails<'a> {
         self.values.clear();
         match self.moulds.iter().find(|mould| mould.len() == tail.len()) {
             Some(mould) if mould.fits(tail) => {
-                mould.values(tail).for_each(|(name, value)| head.values[name as usize] = value);
+                mould.values(tail).for_each(|(name, value)| head.set(name, value));
                 return true;
             }
             None if self.moulds.len() < MOST_MOULDS && tail.len() <= LONGEST_MOULD => self.new = Some(tail),
@@ -129,16 +129,31 @@ impl Name {
 
 #[derive(Default)]
 struct Head<'a> {
+    /// Some are left from earlier records, since clearing them all for each would cost more than `present` does.
     values: [Value<'a>; Name::Other as usize + 1],
+    /// A bit for each name that the record has.
+    present: u16,
     has_before: bool,
     has_after: bool,
 }
 
 impl<'a> Head<'a> {
+    fn clear(&mut self) {
+        self.present = 0;
+        self.has_before = false;
+        self.has_after = false;
+    }
+
+    #[inline(always)]
+    fn set(&mut self, name: Name, value: Value<'a>) {
+        self.values[name as usize] = value;
+        self.present |= 1 << name as u16;
+    }
+
     #[inline(always)]
     fn read(&mut self, scanner: &mut Scanner<'a>, name: Name, tails: &mut Tails<'a>) -> Result<(), Error> {
         let value = scanner.value()?;
-        self.values[name as usize] = value;
+        self.set(name, value);
         if tails.new.is_some() {
             tails.values.push((Some(name).filter(|name| *name != Name::Other), value));
         }
@@ -147,7 +162,7 @@ impl<'a> Head<'a> {
 
     #[inline(always)]
     fn get(&self, name: Name) -> Value<'a> {
-        self.values[name as usize]
+        if self.present & 1 << name as u16 == 0 { Value::NULL } else { self.values[name as usize] }
     }
 }
 
@@ -185,7 +200,7 @@ pub struct Fragment<'a> {
 impl<'a> Envelope<'a> {
     pub fn read(&mut self, bytes: &'a [u8]) -> Result<(), String> {
         let text = simdutf8::basic::from_utf8(bytes).map_err(|_| "the record is not UTF-8 text")?;
-        self.head = Head::default();
+        self.head.clear();
         self.tails.new = None;
         Scanner::document(text, |scanner| self.scan(scanner)).map_err(|error| match error {
             Error::Syntax { .. } if text.contains('\0') => "the record is not UTF-8 text".into(),
@@ -318,7 +333,11 @@ mod tests {
 
     fn outcome<'a>(envelope: &mut Envelope<'a>, record: &'a [u8]) -> Result<String, String> {
         envelope.read(record)?;
-        Ok(format!("{:?} {:?}", &envelope.head.values[..Name::Other as usize], envelope.image(Op::Update)))
+        let Head { values, present, .. } = envelope.head;
+        let values = Vec::from_iter(
+            (0..Name::Other as usize).map(|at| (present >> at & 1 == 1).then_some(values[at])),
+        );
+        Ok(format!("{values:?} {:?}", envelope.image(Op::Update)))
     }
 
     #[test]

@@ -10,6 +10,7 @@ mod layout;
 mod misfits;
 mod mould;
 mod redaction;
+mod rescued;
 mod rows;
 mod subject;
 pub mod typed;

@@ -1,6 +1,8 @@
 //! Collects row images of one table into Arrow columns.
 
-use arrow_array::{ArrayRef, RecordBatch, builder::StringBuilder};
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, Int64Array, RecordBatch, builder::StringBuilder};
 
 use super::{
     Misfit, Parsed,
@@ -9,17 +11,19 @@ use super::{
     hashing::{as_marked, hash_value},
     json::{Field, Shape, Value, is_same_name},
     layout::{Layout, scalar},
+    rescued::Rescued,
     values::{convert, is_of_another_type},
 };
-use crate::model::{Cell, Changes, Filter, HashKey, KeySeed, Kind, Op, Origin, Version};
+use crate::model::{Cell, Changes, Column, Filter, HashKey, KeySeed, Kind, Op, Origin, Version};
 
 pub struct Rows<'n> {
     layout: &'n Layout,
     columns: Vec<Builder>,
     ops: Vec<Op>,
+    versions: Vec<i64>,
     /// For each column, where it is in the image at hand.
     found: Vec<Option<usize>>,
-    rescued: String,
+    rescued: Rescued,
     /// As [`Changes::labels`].
     labels: Vec<StringBuilder>,
 }
@@ -31,15 +35,11 @@ impl<'n> Rows<'n> {
         Self {
             labels: (0..labels).map(|_| StringBuilder::with_capacity(rows, 26 * rows)).collect(),
             layout,
-            columns: layout
-                .arrow
-                .fields()
-                .iter()
-                .map(|field| Builder::new(field.data_type(), rows))
-                .collect(),
+            columns: table.columns.iter().map(|column| Builder::new(column.kind, rows)).collect(),
             ops: Vec::with_capacity(rows),
+            versions: Vec::with_capacity(rows),
             found: vec![None; layout.columns.len()],
-            rescued: String::new(),
+            rescued: Rescued::new(rows),
         }
     }
 
@@ -53,68 +53,15 @@ impl<'n> Rows<'n> {
         out: &mut Parsed,
     ) -> Result<(), String> {
         let table = &*self.layout.table;
-        self.rescued.clear();
-        let mut rescues = 0;
-        self.found.fill(None);
-        let columns = self.layout.columns.iter().zip(image);
-        let in_order = columns.take_while(|(column, field)| is_same_name(&column.name, &field.0)).count();
-        self.found.iter_mut().zip(0..in_order).for_each(|(found, at)| *found = Some(at));
-        for (at, field) in image.iter().enumerate().skip(in_order) {
-            let is_in_place = self.layout.columns.get(at).is_some_and(|column| column.name == field.0);
-            let place = match is_in_place {
-                true => Some(Some(at)),
-                false => self.layout.place(&field.0, version).map(|place| place.column),
-            };
-            let (name, value) = match place {
-                Some(None) => continue,
-                Some(Some(column)) => match self.found[column] {
-                    None => {
-                        self.found[column] = Some(at);
-                        continue;
-                    }
-                    // Of two names for one column, its present one counts.
-                    Some(earlier)
-                        if self.layout.columns[column].name == field.0 && image[earlier].0 != field.0 =>
-                    {
-                        self.found[column] = Some(at);
-                        &image[earlier]
-                    }
-                    Some(_) => field,
-                },
-                None => field,
-            };
-            out.misfits.note(&table.name, Misfit::Column(name.to_string()), version);
-            if !table.has_column_list && !value.is_null() && op != Op::Delete {
-                rescues += rescue(&mut self.rescued, name, value.raw);
-            }
-        }
+        self.rescued.begin_row();
+        self.find_columns(op, version, image, out);
         if version <= self.layout.newcomers_until {
             self.note_newcomers(version, image, out);
         }
-        let value = |column: usize| *self.found[column].map_or(&Value::NULL, |at| &image[at].1);
         for &at in &table.key {
-            let (column, name) = (&table.columns[at], &table.name);
-            if matches!((column.kind, value(at).shape), (Kind::Uuid | Kind::Text, Shape::String)) {
-                continue;
-            }
-            let converted = convert(column.kind, value(at));
-            if matches!(converted, Ok(Cell::Null) | Err(_)) {
-                out.misfits.note(name, Misfit::Key, version);
-            }
-            match converted {
-                Ok(Cell::Null) => {
-                    return Err(format!(
-                        "key column {} of {name} is missing or null; if it was renamed, set `renamed` under [table.\"{name}\"]",
-                        column.name
-                    ));
-                }
-                Ok(_) => {}
-                Err(_) => {
-                    return Err(format!(
-                        "key column {} of {name} is no {} that can be stored",
-                        column.name, column.sql_type
-                    ));
-                }
+            let (column, value) = (&table.columns[at], value_at(self.found[at], image));
+            if !matches!((column.kind, value.shape), (Kind::Uuid | Kind::Text, Shape::String)) {
+                self.check_key(column, value, version, out)?;
             }
         }
         if let Some(filter) = table.privacy.filter.as_ref().filter(|_| op != Op::Delete)
@@ -125,44 +72,113 @@ impl<'n> Rows<'n> {
                 return Ok(());
             }
             op = Op::Delete;
-            rescues = 0;
-            self.rescued.clear();
-            self.found
-                .iter_mut()
-                .enumerate()
-                .filter(|(at, _)| !table.key.contains(at))
-                .for_each(|(_, at)| *at = None);
+            self.keep_only_the_key();
         }
-        let value = |column: usize| *self.found[column].map_or(&Value::NULL, |at| &image[at].1);
-        let hash_key = table.privacy.hash_key.as_ref();
-        if let Some(key) = hash_key {
+        if let Some(key) = &table.privacy.hash_key {
             self.refuse_other_keys(key, image)?;
         }
-        for (at, (column, builder)) in table.columns.iter().zip(&mut self.columns).enumerate() {
-            if let Some((source, key)) = column.hashed.as_ref().zip(hash_key) {
-                with_hash(key, source.kind, value(at), |cell| builder.push(cell));
-                continue;
-            }
-            if !builder.push_value(column.kind, value(at)) {
-                rescues += rescue(&mut self.rescued, &column.sink_name, value(at).raw);
-                if is_of_another_type(column.kind, value(at)) {
-                    out.misfits.note(&table.name, Misfit::Value(column.name.clone()), version);
-                }
-            }
-        }
-        self.columns[table.version_at()].push(&Cell::Int(version.0));
-        self.rescued.push('}');
-        self.columns[table.rescued_at()].push(&if rescues > 0 {
-            Cell::Text(self.rescued.as_str().into())
-        } else {
-            Cell::Null
-        });
+        self.push_values(version, image, out);
+        out.rescued += self.rescued.end_row(self.ops.len());
+        self.versions.push(version.0);
         self.ops.push(op);
-        out.rescued += rescues;
         if !self.labels.is_empty() {
             self.label(op, image, ids);
         }
         Ok(())
+    }
+
+    fn find_columns(&mut self, op: Op, version: Version, image: &[Field], out: &mut Parsed) {
+        let mut in_order = 0;
+        for ((column, field), found) in self.layout.columns.iter().zip(image).zip(&mut self.found) {
+            if !is_same_name(&column.name, &field.0) {
+                break;
+            }
+            *found = Some(in_order);
+            in_order += 1;
+        }
+        self.found[in_order..].fill(None);
+        for at in in_order..image.len() {
+            let Some((name, value)) = self.place(at, version, image) else { continue };
+            let table = &self.layout.table;
+            out.misfits.note(&table.name, Misfit::Column(name.to_string()), version);
+            if !table.has_column_list && !value.is_null() && op != Op::Delete {
+                self.rescued.add(name, value.raw);
+            }
+        }
+    }
+
+    /// Looks for the column of the image's field `at`. Returns a field that this leaves without one.
+    #[inline(never)]
+    fn place<'i, 'a>(
+        &mut self,
+        at: usize,
+        version: Version,
+        image: &'i [Field<'a>],
+    ) -> Option<&'i Field<'a>> {
+        let field = &image[at];
+        let is_in_place = self.layout.columns.get(at).is_some_and(|column| column.name == field.0);
+        let column = if is_in_place {
+            at
+        } else {
+            let Some(place) = self.layout.place(&field.0, version) else { return Some(field) };
+            place.column?
+        };
+        match self.found[column] {
+            None => {
+                self.found[column] = Some(at);
+                None
+            }
+            // Of two names for one column, its present one counts.
+            Some(earlier) if self.layout.columns[column].name == field.0 && image[earlier].0 != field.0 => {
+                self.found[column] = Some(at);
+                Some(&image[earlier])
+            }
+            Some(_) => Some(field),
+        }
+    }
+
+    #[inline(never)]
+    fn check_key(
+        &self,
+        column: &Column,
+        value: Value,
+        version: Version,
+        out: &mut Parsed,
+    ) -> Result<(), String> {
+        let name = &self.layout.table.name;
+        let problem = match convert(column.kind, value) {
+            Ok(Cell::Null) => {
+                format!("is missing or null; if it was renamed, set `renamed` under [table.\"{name}\"]")
+            }
+            Ok(_) => return Ok(()),
+            Err(_) => format!("is no {} that can be stored", column.sql_type),
+        };
+        out.misfits.note(name, Misfit::Key, version);
+        Err(format!("key column {} of {name} {problem}", column.name))
+    }
+
+    fn keep_only_the_key(&mut self) {
+        self.rescued.begin_row();
+        for (at, found) in self.found.iter_mut().enumerate() {
+            found.take_if(|_| !self.layout.table.key.contains(&at));
+        }
+    }
+
+    fn push_values(&mut self, version: Version, image: &[Field], out: &mut Parsed) {
+        let table = &*self.layout.table;
+        for ((column, builder), found) in table.columns.iter().zip(&mut self.columns).zip(&self.found) {
+            let value = value_at(*found, image);
+            if let Some(key) = &table.privacy.hash_key
+                && let Some(source) = &column.hashed
+            {
+                with_hash(key, source.kind, value, |cell| builder.push(cell));
+            } else if !builder.push_value(column.kind, value) {
+                self.rescued.add(&column.sink_name, value.raw);
+                if is_of_another_type(column.kind, value) {
+                    out.misfits.note(&table.name, Misfit::Value(column.name.clone()), version);
+                }
+            }
+        }
     }
 
     fn passes(
@@ -236,11 +252,14 @@ impl<'n> Rows<'n> {
 
     /// The table's own columns.
     pub fn into_columns(self) -> Vec<ArrayRef> {
-        self.columns.into_iter().take(self.layout.table.columns.len()).map(Builder::finish).collect()
+        self.columns.into_iter().map(Builder::finish).collect()
     }
 
-    pub fn finish(self, origin: Origin, seed: KeySeed) -> Changes {
-        let columns: Vec<_> = self.columns.into_iter().map(Builder::finish).collect();
+    pub fn finish(mut self, origin: Origin, seed: KeySeed) -> Changes {
+        let mut columns: Vec<_> = self.columns.into_iter().map(Builder::finish).collect();
+        self.versions.shrink_to_fit();
+        columns.push(Arc::new(Int64Array::from(self.versions)));
+        columns.push(self.rescued.finish(self.ops.len()));
         let labels: Vec<_> = self.labels.into_iter().map(|label| Builder::Text(label).finish()).collect();
         let table = &self.layout.table;
         let rows = RecordBatch::try_new(self.layout.arrow.clone(), columns).expect("built from this layout");
@@ -249,20 +268,18 @@ impl<'n> Rows<'n> {
     }
 }
 
-/// Calls `take` with the value's hash, which a dead letter has in its place already.
-fn with_hash(key: &HashKey, kind: Kind, value: Value, take: impl FnOnce(&Cell)) {
-    if let Some((hash, _)) = as_marked(value) {
-        return take(&Cell::Text(hash));
-    }
-    match hash_value(key, kind, value) {
-        Some(hash) => take(&Cell::Text(hash.as_str().into())),
-        None => take(&Cell::Null),
-    }
+#[inline(always)]
+fn value_at<'a>(found: Option<usize>, image: &[Field<'a>]) -> Value<'a> {
+    found.map_or(Value::NULL, |at| image[at].1)
 }
 
-#[cold]
-fn rescue(object: &mut String, name: &str, wire_text: &str) -> u64 {
-    let opening = if object.is_empty() { '{' } else { ',' };
-    object.push_str(&format!("{opening}{}:{wire_text}", serde_json::Value::from(name)));
-    1
+/// Calls `take` with the value's hash, which a dead letter has in its place already.
+fn with_hash(key: &HashKey, kind: Kind, value: Value, take: impl FnOnce(Cell)) {
+    if let Some((hash, _)) = as_marked(value) {
+        return take(Cell::Text(hash));
+    }
+    match hash_value(key, kind, value) {
+        Some(hash) => take(Cell::Text(hash.as_str().into())),
+        None => take(Cell::Null),
+    }
 }

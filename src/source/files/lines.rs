@@ -16,6 +16,8 @@ use crate::{
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const TAIL_BYTES: usize = 1024;
+/// Few of DSQL's are shorter.
+const USUAL_RECORD_BYTES: usize = 400;
 
 /// At least one, each with the position after it.
 pub type Pages = Vec<(Vec<Record>, FilePosition)>;
@@ -113,7 +115,8 @@ impl Lines {
 /// Cuts the text at `position` into records, and moves that on. Its last line goes on for `skipped` more bytes.
 pub fn cut(text: Bytes, skipped: u64, max_records: usize, position: &mut FilePosition) -> Pages {
     let base = position.offset;
-    let (mut pages, mut records, mut start) = (Vec::new(), Vec::new(), 0);
+    let mut records = Vec::with_capacity((text.len() / USUAL_RECORD_BYTES).min(max_records));
+    let (mut pages, mut start) = (Vec::new(), 0);
     while start < text.len() {
         let end = memchr::memchr(b'\n', &text[start..]).map_or(text.len(), |at| start + at + 1);
         let line = content(&text[start..end]);
