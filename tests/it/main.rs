@@ -4,6 +4,7 @@
 
 mod catalogs;
 mod cloud;
+mod compaction;
 mod containment;
 mod dead_letters;
 mod deep_check;

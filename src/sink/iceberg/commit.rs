@@ -105,7 +105,7 @@ impl Table {
         writer: &Writer,
         allowance: &Allowance,
     ) -> Result<Prepared> {
-        let mut deleted = replaced_rows(merge);
+        let mut deleted = self.forwards.resolve(replaced_rows(merge))?;
         let carrying = Carrying::choose(self, &deleted, allowance);
         let context = self.context.clone();
         // Large merges are written a row group at a time.

@@ -113,13 +113,21 @@ impl Table {
         }
         let mut draft = self.draft(writer);
         draft.remarks.insert(BEGAN_AT.into(), sequence.to_string());
-        let (mut dead, mut added) = (Positions::new(), Vec::new());
-        for output in outputs {
+        let mut dead = Positions::new();
+        let mut forwarded = Vec::new();
+        let mut unindexed = Vec::new();
+        for mut output in outputs {
             let gone = output.positions_of(take_out(&output.inputs, &mut draft.inventory));
-            for (file, gone) in output.files.into_iter().zip(gone) {
-                let id = draft.add(file, output.inputs.partition.spec_id);
-                added.push(id);
-                dead.extend((!gone.is_empty()).then_some((id, gone)));
+            let spec_id = output.inputs.partition.spec_id;
+            let added = Vec::from_iter(output.files.drain(..).map(|file| draft.add(file, spec_id)));
+            dead.extend(added.iter().copied().zip(gone).filter(|(_, gone)| !gone.is_empty()));
+            match added[..] {
+                // No index knows where its rows are.
+                _ if self.schema.is_history() => {}
+                [only] if output.keeps_order() && self.forwards.can_stand_for(&output.inputs) => {
+                    forwarded.push((output.inputs, only));
+                }
+                _ => unindexed.extend(added),
             }
         }
         self.removal(&draft, dead, began).await?.apply(&mut draft);
@@ -130,8 +138,9 @@ impl Table {
             // outputs for garbage.
             Err(failure) => return Err(Failure::Stale(failure.into_error())),
         }
-        self.unindexed = added;
-        Ok(self.take_moves(writer))
+        forwarded.iter().for_each(|(inputs, to)| self.forwards.add(inputs, *to));
+        // Even if there are none, which shows the pipeline that upkeep is working.
+        Ok(self.moves_into(unindexed, writer))
     }
 }
 

@@ -11,6 +11,7 @@ mod erasure;
 mod evolution;
 mod expiry;
 mod files;
+mod forwards;
 mod history;
 mod inventory;
 mod joining;

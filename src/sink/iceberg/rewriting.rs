@@ -118,6 +118,10 @@ impl Inputs {
 }
 
 impl Rewritten {
+    pub fn keeps_order(&self) -> bool {
+        self.origins.is_none()
+    }
+
     /// Where some of the inputs' live rows have gone: their positions in each new file.
     pub fn positions_of(&self, origins: RoaringBitmap) -> Vec<RoaringBitmap> {
         let written: RoaringBitmap = match &self.origins {

@@ -18,6 +18,7 @@ use super::{
     catalog::{Conflict, Loaded, NotApplied},
     evolution,
     files::{Files, Names},
+    forwards::Forwards,
     inventory::{Data, FileId, Inventory},
     layout::Layout,
     read::{self, Live},
@@ -47,6 +48,7 @@ pub struct Table {
     pub files: Files,
     pub layout: Arc<Layout>,
     pub inventory: Inventory,
+    pub forwards: Forwards,
     /// Files that our last commit has moved rows to. The index must follow them before anything else is done.
     pub unindexed: Vec<FileId>,
     pub upkeep: Upkeep,
@@ -94,11 +96,15 @@ impl Table {
         Box::pin(groups.try_buffered(groups_at_once))
     }
 
-    /// Reading the keys back costs less than the memory to keep them would.
     pub fn take_moves(&mut self, writer: &Writer) -> Option<Moves> {
         let files = std::mem::take(&mut self.unindexed);
+        if files.is_empty() { None } else { self.moves_into(files, writer) }
+    }
+
+    /// Reading the keys back costs less than the memory to keep them would.
+    pub fn moves_into(&self, files: Vec<FileId>, writer: &Writer) -> Option<Moves> {
         // No index knows where the rows of a history are.
-        if files.is_empty() || self.schema.is_history() {
+        if self.schema.is_history() {
             return None;
         }
         let files = files.into_iter().filter_map(|id| Some((id, self.inventory.data.get(&id)?.clone())));
@@ -148,6 +154,7 @@ impl Table {
             moves = self.moves_to(&inventory, writer.seed).map_err(Failure::Stale)?;
             tracing::info!(table = %self.name, "following another writer's commit");
             self.inventory = inventory;
+            self.forwards.keep_those_into(&self.inventory);
         }
         self.load_at = renewal_time(&loaded, self.context.clock.now());
         self.loaded = loaded;
@@ -170,6 +177,7 @@ impl Table {
                 Some(_) => bail!(CHANGED),
                 None => {
                     removed.insert(*id);
+                    removed.extend(self.forwards.aliases_of(*id));
                     rows += data.live_rows();
                 }
             }
@@ -265,6 +273,7 @@ impl Table {
         self.seen_at = Instant::now();
         self.count_writes(0, draft.rows_written());
         self.inventory = draft.inventory;
+        self.forwards.keep_those_into(&self.inventory);
         self.upkeep.table_changed();
         Ok(())
     }
