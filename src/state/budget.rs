@@ -22,6 +22,18 @@ pub struct Budget {
     folder: PathBuf,
 }
 
+/// A part of the budget, until it is dropped.
+pub(super) struct Loan {
+    budget: Arc<Budget>,
+    pub bytes: usize,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.budget.refund_table(self.bytes);
+    }
+}
+
 impl Budget {
     pub fn new(limit_bytes: usize, folder: PathBuf) -> Arc<Self> {
         Arc::new(Self { limit_bytes, table_bytes: 0.into(), filter_bytes: 0.into(), folder })
@@ -49,6 +61,13 @@ impl Budget {
 
     pub(super) fn refund_table(&self, bytes: usize) {
         self.table_bytes.fetch_sub(bytes, Relaxed);
+    }
+
+    /// Up to so many bytes. It leaves at least as many free.
+    pub(super) fn lend(self: &Arc<Self>, most_bytes: usize) -> Loan {
+        let bytes = most_bytes.min(self.free_bytes() / 2);
+        self.charge_table(bytes);
+        Loan { budget: self.clone(), bytes }
     }
 
     /// For a run of up to so many keys. The caller gives up `spare_bytes` afterwards if the budget is overdrawn.

@@ -7,6 +7,7 @@ use std::{io, sync::Arc};
 
 use super::{
     Budget, Entry, Found, LiveRows, Slot, TableIndex,
+    budget::Loan,
     index::{PARTS, Part, part_of},
     sorter::{self, Buckets, Sorter},
     spill::Spilled,
@@ -16,6 +17,11 @@ use crate::{
     model::{Key, Version},
     platform::cpu,
 };
+
+/// Entries go to each of the sorters' buckets in turn, and a disk is slow to take many small writes.
+const MOST_UNSTAGED_BYTES: usize = 48 << 20;
+/// Buckets are a little larger than an even share.
+const UNSTAGED_ENTRY_BYTES: usize = stored::BYTES + 5;
 
 /// What the sink holds and should not.
 #[derive(Default)]
@@ -31,9 +37,29 @@ type Step = fn(&mut PartLoad, &mut Part, &Arc<Budget>) -> io::Result<()>;
 pub struct Loading {
     parts: [PartLoad; PARTS],
     entries: usize,
+    /// How many rows the sink has said will come.
+    foretold: usize,
     /// How many entries were left when repeats were last dropped.
     distinct: usize,
     is_sorting: bool,
+    /// While sorting: how many entries wait to be written, and the memory that they may take.
+    unstaged: usize,
+    room: Option<Loan>,
+}
+
+impl Loading {
+    fn has_room_for(&self, count: usize) -> bool {
+        self.room.as_ref().is_some_and(|loan| (self.unstaged + count) * UNSTAGED_ENTRY_BYTES <= loan.bytes)
+    }
+
+    /// For `count` entries, and while sorting for as many of the later ones as the budget allows.
+    fn make_room(&mut self, count: usize, budget: &Arc<Budget>) {
+        let wanted = if self.is_sorting { self.foretold.saturating_sub(self.entries) } else { 0 };
+        let loan = budget.lend((wanted * UNSTAGED_ENTRY_BYTES).min(MOST_UNSTAGED_BYTES));
+        let entries = count.max(loan.bytes / UNSTAGED_ENTRY_BYTES);
+        self.parts.iter_mut().for_each(|load| load.items.reserve(entries / PARTS));
+        self.room = (entries > count).then_some(loan);
+    }
 }
 
 #[derive(Default)]
@@ -54,6 +80,7 @@ impl TableIndex {
     }
 
     fn reserve(&mut self, rows: usize) {
+        self.loading.foretold = rows;
         self.loading.is_sorting = !self.keys.reserve(rows);
     }
 
@@ -74,6 +101,7 @@ impl TableIndex {
         // A key may have been stored any number of times, and local disk should not have to hold them all.
         let distinct = self.loading.distinct.max(self.rows as usize);
         if self.loading.is_sorting && self.loading.entries > 3 * distinct {
+            self.stage()?;
             self.sort_each_load(PartLoad::drop_repeats)?;
             let left = self.loading.parts.iter().flat_map(|load| &load.sorter).map(Sorter::len).sum();
             (self.loading.entries, self.loading.distinct) = (left, left);
@@ -82,8 +110,11 @@ impl TableIndex {
     }
 
     fn add(&mut self, entries: impl Iterator<Item = (Key, Entry)>, count: usize) -> io::Result<()> {
+        if !self.loading.has_room_for(count) {
+            self.stage()?;
+            self.loading.make_room(count, &self.keys.budget);
+        }
         let parts = &mut self.loading.parts;
-        parts.iter_mut().for_each(|load| load.items.reserve(count / PARTS));
         for (key, entry) in entries {
             if entry.version <= self.ceiling {
                 self.newest = self.newest.max(entry.version);
@@ -95,11 +126,25 @@ impl TableIndex {
             self.for_each_load(count, PARTS, PartLoad::absorb)?;
             self.loading.is_sorting = self.loading.parts.iter().any(|load| !load.items.is_empty());
         }
-        if self.loading.is_sorting { self.for_each_load(count, PARTS, PartLoad::stage) } else { Ok(()) }
+        if self.loading.is_sorting {
+            self.loading.unstaged += count;
+        }
+        if self.loading.room.is_none() { self.stage() } else { Ok(()) }
+    }
+
+    /// Writes the entries that wait.
+    fn stage(&mut self) -> io::Result<()> {
+        let entries = std::mem::take(&mut self.loading.unstaged);
+        if entries > 0 {
+            self.for_each_load(entries, PARTS, PartLoad::stage)?;
+        }
+        self.loading.room = None;
+        Ok(())
     }
 
     /// Until this is called, the index may lack any of what was loaded. Returns the deletes that are pending.
     pub fn finish_loading(&mut self) -> io::Result<Vec<(Key, Version)>> {
+        self.stage()?;
         self.sort_each_load(PartLoad::finish)?;
         let mut deletes = Vec::new();
         for load in std::mem::take(&mut self.loading).parts {
@@ -244,6 +289,25 @@ mod tests {
             assert_eq!((index.rows, index.newest), (25_000, Version(99)));
             assert_eq!(budget.used_bytes() < 200_000, spills, "sorting to disk gives the memory back");
         }
+    }
+
+    #[test]
+    fn entries_that_wait_to_be_written_count_against_the_budget_and_are_all_found() {
+        let keys: Vec<_> = (0..KEYS).map(|n| KeySeed(3, 4).hash(&n.to_le_bytes())).collect();
+        let entry = Entry { version: Version(1), slot: Slot(1) };
+        let budget = Budget::new(2_000_000, std::env::temp_dir());
+        let mut index = index(&budget);
+        index.reserve(keys.len());
+        let (few, many) = keys.split_at(20_000);
+        for some in few.chunks(1000).chain(many.chunks(15_000)) {
+            index.load(&[LiveRows { keys: some.into(), entries: vec![entry; some.len()] }]).unwrap();
+            assert!(index.loading.unstaged * stored::BYTES <= budget.used_bytes());
+        }
+        assert!(index.loading.unstaged > 1000);
+        index.finish_loading().unwrap();
+        assert_eq!(index.keys.get_all(&keys).unwrap(), vec![Some(entry); keys.len()]);
+        drop(index);
+        assert_eq!(budget.used_bytes(), 0);
     }
 
     #[test]

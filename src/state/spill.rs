@@ -12,7 +12,7 @@ use super::{
 use crate::model::Key;
 
 /// A run is left alone while it is this many times as large as all that came after it.
-const GROWTH: usize = 4;
+const GROWTH: usize = 3;
 
 #[derive(Default)]
 pub struct Spilled {
