@@ -22,7 +22,8 @@ impl Version {
 
     /// The latest commit time that a record can have had if it arrived at `time`.
     pub fn latest_for(time: Time) -> Self {
-        Self::at(time + AHEAD_OF_ARRIVAL)
+        // For each record, so without the cost of adding to a date.
+        Self(Self::at(time).0.saturating_add(AHEAD_OF_ARRIVAL.as_nanos() as i64))
     }
 
     /// A stored version above this is no real commit time, even if our clock trails the stream's.

@@ -245,6 +245,15 @@ impl<'a> Scanner<'a> {
         Ok(true)
     }
 
+    /// Passes a string without checking it, if `read` makes something of the text up to the next quote.
+    /// That must refuse backslashes and control characters.
+    pub fn unchecked_string<T>(&mut self, read: impl FnOnce(&'a str) -> Option<T>) -> Option<T> {
+        self.peek();
+        let inside = self.rest().strip_prefix('"')?;
+        let length = memchr::memchr(b'"', inside.as_bytes())?;
+        read(&inside[..length]).inspect(|_| self.at += length + 2)
+    }
+
     #[inline(never)]
     fn name(&mut self) -> Result<Cow<'a, str>, Error> {
         if self.peek() != b'"' {

@@ -1,7 +1,7 @@
 //! The records in a reply or an event. The SDK's general decoder would cost more than all else that is done
 //! with a record, so `diversion` keeps them from it.
 
-use std::sync::LazyLock;
+use std::{borrow::Cow, sync::LazyLock};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::{
@@ -36,13 +36,30 @@ pub struct Entry {
 struct Reading<'a> {
     reply: Reply,
     has_records: bool,
-    /// The record or shard at hand.
-    item: Object<'a>,
     /// Room for every record's data.
     decoded: BytesMut,
     /// As written and as read. Neighbours have often arrived together.
     last_arrival: (&'a str, Option<Time>),
     failure: Option<anyhow::Error>,
+}
+
+/// A field of a record.
+enum Name {
+    Sequence,
+    Arrival,
+    Data,
+    Other,
+}
+
+impl Name {
+    fn of(name: Cow<str>) -> Self {
+        match &*name {
+            "SequenceNumber" => Self::Sequence,
+            "ApproximateArrivalTimestamp" => Self::Arrival,
+            "Data" => Self::Data,
+            _ => Self::Other,
+        }
+    }
 }
 
 impl Reply {
@@ -51,7 +68,6 @@ impl Reply {
         let mut reading = Reading {
             reply: Self::default(),
             has_records: false,
-            item: Object::default(),
             decoded: BytesMut::with_capacity(base64::decoded_len_estimate(json.len())),
             last_arrival: ("", None),
             failure: None,
@@ -68,8 +84,11 @@ impl Reply {
 impl<'a> Reading<'a> {
     fn field(&mut self, scanner: &mut Scanner<'a>, name: &str) -> Result<(), Error> {
         match name {
-            "Records" => self.has_records = self.items(scanner, Self::add_record)?,
-            "ChildShards" => _ = self.items(scanner, Self::add_child)?,
+            "Records" => {
+                let mut outline = Outline::default();
+                self.has_records = scanner.array(|scanner| self.record(scanner, &mut outline))?;
+            }
+            "ChildShards" => _ = scanner.array(|scanner| self.child(scanner))?,
             "MillisBehindLatest" => self.reply.behind_ms = scanner.value()?.raw.parse().ok(),
             "NextShardIterator" | "ContinuationSequenceNumber" => {
                 let value = scanner.value()?;
@@ -86,32 +105,40 @@ impl<'a> Reading<'a> {
         Ok(())
     }
 
-    /// Calls `add` with each object of a list in `item`. Returns whether there was a list.
-    fn items(&mut self, scanner: &mut Scanner<'a>, add: fn(&mut Self) -> Result<()>) -> Result<bool, Error> {
-        scanner.array(|scanner| {
-            if !scanner.fields(&mut self.item)? {
-                return Err(Error::NotAnObject);
-            }
-            if let Err(error) = add(self) {
-                self.failure = Some(error);
+    fn record(&mut self, scanner: &mut Scanner<'a>, outline: &mut Outline<'a, Name>) -> Result<(), Error> {
+        let (mut sequence, mut arrived, mut data) = (None, None, None);
+        scanner.object(outline, Name::of, |scanner, name| {
+            match name {
+                Name::Sequence => sequence = scanner.value()?.text(),
+                Name::Arrival => arrived = self.arrival(scanner.value()?),
+                Name::Data => data = self.data(scanner)?,
+                Name::Other => _ = scanner.value()?,
             }
             Ok(())
-        })
+        })?;
+        match sequence.zip(data) {
+            Some((sequence, data)) => {
+                self.reply.records.push(Entry { sequence: SequenceNumber(sequence.into()), arrived, data });
+            }
+            None => self.failure = Some(anyhow!("Kinesis sent a record without its number or base64 data")),
+        }
+        Ok(())
     }
 
-    fn add_record(&mut self) -> Result<()> {
-        let sequence = self.item.get("SequenceNumber").text();
-        let (sequence, data) = sequence
-            .zip(self.item.get("Data").text())
-            .context("Kinesis sent a record without its number or data")?;
-        self.decoded.resize(base64::decoded_len_estimate(data.len()), 0);
-        // The decoder's own message would quote the record.
-        let length = BASE64.decode_slice(&*data, &mut self.decoded).ok();
-        self.decoded.truncate(length.context("Kinesis sent a record that is not base64")?);
-        let arrived = self.arrival(self.item.get("ApproximateArrivalTimestamp"));
-        let data = self.decoded.split().freeze();
-        self.reply.records.push(Entry { sequence: SequenceNumber(sequence.into()), arrived, data });
-        Ok(())
+    /// It is most of a reply, and decoding checks each character anyway.
+    fn data(&mut self, scanner: &mut Scanner<'a>) -> Result<Option<Bytes>, Error> {
+        match scanner.unchecked_string(|text| self.decode(text)) {
+            Some(data) => Ok(Some(data)),
+            None => Ok(scanner.value()?.text().and_then(|unescaped| self.decode(&unescaped))),
+        }
+    }
+
+    /// The decoder's own error would quote the record.
+    fn decode(&mut self, base64: &str) -> Option<Bytes> {
+        self.decoded.resize(base64::decoded_len_estimate(base64.len()), 0);
+        let length = BASE64.decode_slice(base64, &mut self.decoded).ok()?;
+        self.decoded.truncate(length);
+        Some(self.decoded.split().freeze())
     }
 
     fn arrival(&mut self, seconds: Value<'a>) -> Option<Time> {
@@ -122,9 +149,13 @@ impl<'a> Reading<'a> {
         self.last_arrival.1
     }
 
-    fn add_child(&mut self) -> Result<()> {
-        let id = self.item.get("ShardId").text().context("Kinesis sent a child shard without its id")?;
-        self.reply.children.push(id.into());
+    fn child(&mut self, scanner: &mut Scanner<'a>) -> Result<(), Error> {
+        let mut shard = Object::default();
+        scanner.fields(&mut shard)?;
+        match shard.get("ShardId").text() {
+            Some(id) => self.reply.children.push(id.into()),
+            None => self.failure = Some(anyhow!("Kinesis sent a child shard without its id")),
+        }
         Ok(())
     }
 }
@@ -137,7 +168,7 @@ mod tests {
     fn any_spelling_of_a_reply_is_read_and_a_broken_one_is_not_quoted() {
         let json = r#"{ "ChildShards": null, "New": [1], "NextShardIterator": "a\/b", "Records": [
             {"Data": "\/\/8=", "SequenceNumber": "7", "ApproximateArrivalTimestamp": 1.790000000123E9},
-            {"SequenceNumber": "8", "EncryptionType": "KMS", "Data": ""}, {"SequenceNumber": "9", "Data": "e30="}]}"#;
+            {"SequenceNumber": "8", "EncryptionType": "KMS", "Data": ""}, {"SequenceNumber": "9", "Data":"e30="}]}"#;
         let reply = Reply::read(json.as_bytes()).unwrap();
         assert_eq!(
             Vec::from_iter(reply.records.iter().map(|it| &it.data[..])),
@@ -151,6 +182,10 @@ mod tests {
             r#"{"Records": [], "NextShardIterator": ["secret"]}"#,
             r#"{"Records": [], "NextShardIterator": ""}"#,
             r#"{"Records": "secret"}"#,
+            r#"{"Records": ["secret"]}"#,
+            r#"{"Records": [], "ChildShards": ["secret"]}"#,
+            r#"{"Records": [{"SequenceNumber": "1", "Data": "e30=\"secret"}]}"#,
+            "{\"Records\": [{\"SequenceNumber\": \"1\", \"Data\": \"e3\n0=\"}]}",
             r#"{"Records": [{"SequenceNumber": "1", "Data": "secret!"}]}"#,
         ] {
             assert!(
