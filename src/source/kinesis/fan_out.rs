@@ -29,7 +29,7 @@ impl Reader {
             let event = timeout(SILENCE, events.next()).await.unwrap_or(Ok(None))?.ok_or(Break::Reopen)?;
             let has_ended = !event.children.is_empty() || event.next.is_none();
             let began = Instant::now();
-            self.deliver(event.records, event.behind_ms.filter(|_| !has_ended), asked_at).await?;
+            self.deliver(event.records, event.data, event.behind_ms.filter(|_| !has_ended), asked_at).await?;
             if has_ended {
                 return Ok(event.children);
             }

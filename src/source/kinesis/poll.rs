@@ -34,15 +34,14 @@ impl Reader {
             let memory = shared.fetching.acquire_many(reserve as u32).await;
             let (asked_at, began) = (shared.clock.now(), Instant::now());
             let reply = self.get_records(&iterator, limit).await?;
-            let (count, bytes) =
-                (reply.records.len(), reply.records.iter().map(|r| r.data.len()).sum::<usize>());
+            let (count, bytes) = (reply.records.len(), reply.data.len());
             if let Some(fitting) = (REPLY_BYTES * count).checked_div(bytes) {
                 limit = fitting.clamp(10, 10_000) as i32;
             }
             expected_bytes = bytes.max(REPLY_BYTES);
             // A closed shard is not caught up: its children hold what follows.
             let behind = reply.behind_ms.filter(|_| reply.next.is_some());
-            self.deliver(reply.records, behind, asked_at).await?;
+            self.deliver(reply.records, reply.data, behind, asked_at).await?;
             drop(memory);
             let Some(next) = reply.next else { return Ok(reply.children) };
             iterator = next;

@@ -1,26 +1,22 @@
 //! The records in a reply or an event. The SDK's general decoder would cost more than all else that is done
 //! with a record, so `diversion` keeps them from it.
 
-use std::{borrow::Cow, sync::LazyLock};
+use std::{borrow::Cow, ops::Range};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use base64::{
-    Engine,
-    engine::{Simd, general_purpose::PAD},
-};
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use crate::{
     model::{SequenceNumber, Time},
     normalize::json::{Error, Object, Outline, Scanner, Value},
 };
 
-static BASE64: LazyLock<Simd> = LazyLock::new(|| Simd::standard(PAD));
-
 /// Of GetRecords, or one event of a subscription.
 #[derive(Default)]
 pub struct Reply {
     pub records: Vec<Entry>,
+    /// Of all records, end to end.
+    pub data: Bytes,
     pub behind_ms: Option<i64>,
     /// The next iterator, or where a subscription continues. None at the shard's end.
     pub next: Option<String>,
@@ -30,14 +26,14 @@ pub struct Reply {
 pub struct Entry {
     pub sequence: SequenceNumber,
     pub arrived: Option<Time>,
-    pub data: Bytes,
+    /// Its part of the reply's.
+    pub data: Range<usize>,
 }
 
 struct Reading<'a> {
     reply: Reply,
     has_records: bool,
-    /// Room for every record's data.
-    decoded: BytesMut,
+    decoded: Vec<u8>,
     /// As written and as read. Neighbours have often arrived together.
     last_arrival: (&'a str, Option<Time>),
     failure: Option<anyhow::Error>,
@@ -68,7 +64,7 @@ impl Reply {
         let mut reading = Reading {
             reply: Self::default(),
             has_records: false,
-            decoded: BytesMut::with_capacity(base64::decoded_len_estimate(json.len())),
+            decoded: Vec::with_capacity(base64_simd::STANDARD.estimated_decoded_length(json.len())),
             last_arrival: ("", None),
             failure: None,
         };
@@ -77,6 +73,7 @@ impl Reply {
         });
         read.map_err(|error| anyhow!("Kinesis sent a reply that {error}"))?;
         ensure!(reading.has_records, "Kinesis sent a reply without a list of records");
+        reading.reply.data = reading.decoded.into();
         reading.failure.map_or(Ok(reading.reply), Err)
     }
 }
@@ -126,19 +123,17 @@ impl<'a> Reading<'a> {
     }
 
     /// It is most of a reply, and decoding checks each character anyway.
-    fn data(&mut self, scanner: &mut Scanner<'a>) -> Result<Option<Bytes>, Error> {
+    fn data(&mut self, scanner: &mut Scanner<'a>) -> Result<Option<Range<usize>>, Error> {
         match scanner.unchecked_string(|text| self.decode(text)) {
             Some(data) => Ok(Some(data)),
             None => Ok(scanner.value()?.text().and_then(|unescaped| self.decode(&unescaped))),
         }
     }
 
-    /// The decoder's own error would quote the record.
-    fn decode(&mut self, base64: &str) -> Option<Bytes> {
-        self.decoded.resize(base64::decoded_len_estimate(base64.len()), 0);
-        let length = BASE64.decode_slice(base64, &mut self.decoded).ok()?;
-        self.decoded.truncate(length);
-        Some(self.decoded.split().freeze())
+    fn decode(&mut self, base64: &str) -> Option<Range<usize>> {
+        let start = self.decoded.len();
+        base64_simd::STANDARD.decode_append(base64, &mut self.decoded).ok()?;
+        Some(start..self.decoded.len())
     }
 
     fn arrival(&mut self, seconds: Value<'a>) -> Option<Time> {
@@ -171,7 +166,7 @@ mod tests {
             {"SequenceNumber": "8", "EncryptionType": "KMS", "Data": ""}, {"SequenceNumber": "9", "Data":"e30="}]}"#;
         let reply = Reply::read(json.as_bytes()).unwrap();
         assert_eq!(
-            Vec::from_iter(reply.records.iter().map(|it| &it.data[..])),
+            Vec::from_iter(reply.records.iter().map(|it| &reply.data[it.data.clone()])),
             [&b"\xff\xff"[..], b"", b"{}"]
         );
         assert_eq!(reply.records[0].arrived, Time::from_timestamp_millis(1_790_000_000_123));

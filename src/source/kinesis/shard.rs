@@ -15,6 +15,7 @@ use aws_sdk_kinesis::{
     primitives::DateTime,
     types::{ShardIteratorType, StartingPosition},
 };
+use bytes::Bytes;
 use chrono::TimeDelta;
 use tokio::sync::mpsc::Sender;
 
@@ -218,6 +219,7 @@ impl Reader {
     pub async fn deliver(
         &mut self,
         records: Vec<Entry>,
+        all_data: Bytes,
         behind_ms: Option<i64>,
         asked_at: Time,
     ) -> Result<(), Break> {
@@ -231,7 +233,7 @@ impl Reader {
         let page = loop {
             let count = self.page_length(records.as_slice());
             let record = |Entry { sequence, arrived, data }| Record {
-                data,
+                data: all_data.slice(data),
                 offset: Offset::Sequence(sequence, arrived.unwrap_or(asked_at)),
             };
             let page: Vec<_> = records.by_ref().take(count).map(record).collect();
