@@ -130,6 +130,7 @@ impl<'a> Reading<'a> {
         }
     }
 
+    /// The `base64` crate would have the room cleared first, and is slower on the end of a text.
     fn decode(&mut self, base64: &str) -> Option<Range<usize>> {
         let start = self.decoded.len();
         base64_simd::STANDARD.decode_append(base64, &mut self.decoded).ok()?;
@@ -186,6 +187,25 @@ mod tests {
             assert!(
                 Reply::read(broken.as_bytes()).is_err_and(|error| !format!("{error:#}").contains("secret"))
             );
+        }
+    }
+
+    #[test]
+    fn an_escape_or_control_character_is_noticed_anywhere_in_long_data() {
+        let read = |data: &str| {
+            let records =
+                ["e30=", data].map(|data| format!(r#"{{"SequenceNumber": "1", "Data": "{data}"}}"#));
+            Reply::read(format!(r#"{{"Records": [{}]}}"#, records.join(",")).as_bytes())
+        };
+        // Each length is a multiple of four, so only the characters can give it away.
+        for groups in 0..25 {
+            let (before, after) = ("////".repeat(groups), "////".repeat(24 - groups));
+            let reply = read(&format!(r"{before}\/\/\/\/{after}")).unwrap();
+            assert_eq!(
+                Vec::from_iter(reply.records.iter().map(|it| &reply.data[it.data.clone()])),
+                [&b"{}"[..], &[0xff; 75]]
+            );
+            assert!(read(&format!("{before}//\n/{after}")).is_err());
         }
     }
 }
