@@ -130,7 +130,7 @@ impl<'a> Reading<'a> {
         }
     }
 
-    /// The `base64` crate would have the room cleared first, and is slower on the end of a text.
+    /// Uses `base64_simd` because the `base64` crate needs a zeroed buffer, and is slower on a text's last bytes.
     fn decode(&mut self, base64: &str) -> Option<Range<usize>> {
         let start = self.decoded.len();
         base64_simd::STANDARD.decode_append(base64, &mut self.decoded).ok()?;
